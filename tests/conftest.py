@@ -1,0 +1,37 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=15)
+settings.load_profile("seeded")
+
+GPU = "cuda" if HAS_GPU else "cpu"
+BACKENDS = [("torch", "cpu"), ("numba", "cpu"), ("triton", GPU)] + [("torch", "cuda")] * HAS_GPU
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=BACKENDS, ids="-".join)
+def device(request, monkeypatch):
+    """Run the test once on each backend, and give it that backend's device. Without a GPU, Triton is interpreted."""
+    name, device_type = request.param
+    if name == "triton":
+        pytest.importorskip("triton")
+    monkeypatch.setenv("TRICORE_BACKEND", name)
+    return torch.empty(0, device=device_type).device

@@ -1,0 +1,1 @@
+"""TriCore for Hugging Face Transformers."""
