@@ -1,0 +1,161 @@
+"""One TriCore block: projections and gates around the three operators."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers import initialization as init
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from .backends_tricore import operators_for
+from .cache_tricore import LayerState, layer_state_shapes
+from .configuration_tricore import TriCoreConfig
+
+GATE_GAIN = 8.0
+SMALL_INIT_STD = 0.02
+
+
+class Gates(NamedTuple):
+    """What one block decided at each token."""
+
+    surprise: Tensor  # [B, T], s
+    write: Tensor  # [B, T, H], ω
+    trace: Tensor  # [B, T, H], e
+    hop_weights: Tensor  # [B, T, reads], w
+
+
+def init_linear(layer: nn.Linear) -> None:
+    """PyTorch's default, through the functions that leave loaded weights alone."""
+    bound = 1 / math.sqrt(layer.in_features)
+    for parameter in layer.parameters():
+        init.uniform_(parameter, -bound, bound)
+
+
+def _mlp(inputs: int, hidden: int, outputs: int, activation: nn.Module) -> nn.Sequential:
+    layers = {"up": nn.Linear(inputs, hidden), "activation": activation, "down": nn.Linear(hidden, outputs)}
+    mlp = nn.Sequential()
+    for name, layer in layers.items():
+        mlp.add_module(name, layer)
+    return mlp
+
+
+class TriCoreBlock(GradientCheckpointingLayer):
+    """Maps hidden states [B, T, D] and a state to new hidden states, the new state and the gates."""
+
+    def __init__(self, config: TriCoreConfig) -> None:
+        super().__init__()
+        self.config = config
+        width, heads, size = config.hidden_size, config.num_heads, config.head_dim
+
+        self.input_norm = nn.LayerNorm(width)
+        self.surprise_proj = nn.Linear(width, 2 * width)  # W_u above W_s
+        self.base_decay = nn.Parameter(torch.empty(width))
+        self.write_gate = _mlp(width, width // 2, heads, nn.SiLU())
+        self.trace_gate = _mlp(width, width // 2, heads, nn.SiLU())
+        self.gate_offset_proj = nn.Linear(width, 2 * heads)  # W_t
+
+        self.address_proj = nn.Linear(width, 4 * heads * size, bias=False)  # W_a, W_q, W_k and W_v, stacked
+        self.fast_lr = nn.Parameter(torch.empty(heads))
+        self.fast_decay = nn.Parameter(torch.empty(heads))
+        self.hop = nn.Parameter(torch.empty(config.max_loops, heads, size, size))
+        self.router = nn.Linear(width, config.max_loops + 1)
+        self.out_proj = nn.Linear(heads * size, width, bias=False)
+
+        self.mlp_norm = nn.LayerNorm(width)
+        self.mlp = _mlp(width, 2 * width, width, nn.GELU())
+        self.output_norm = nn.LayerNorm(width)
+        self.init_own_weights()
+
+    @torch.no_grad()
+    def init_own_weights(self) -> None:
+        """Set everything that differs from the default of its layer type."""
+        config = self.config
+        init.copy_(self.base_decay, torch.linspace(1, 3, config.hidden_size))
+        init.constant_(self.fast_lr, 2.2)
+        init.copy_(self.fast_decay, torch.tensor(config.fast_decay_per_head))
+        for gate, bias in ((self.write_gate, 1.0), (self.trace_gate, 0.0)):
+            init.normal_(gate.get_parameter("down.weight"), std=SMALL_INIT_STD)
+            init.constant_(gate.get_parameter("down.bias"), bias)
+        init.zeros_(self.gate_offset_proj.bias)
+        for offset in (self.hop, self.gate_offset_proj.weight):
+            init.normal_(offset, std=0.0 if config.zero_init_offsets else SMALL_INIT_STD)
+        if config.zero_init_offsets:
+            weight = self.address_proj.weight
+            is_base = torch.arange(len(weight), device=weight.device) < len(weight) // 4
+            init.copy_(weight, weight * is_base[:, None])
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        h: Tensor | None = None,
+        fast: Tensor | None = None,
+        p: Tensor | None = None,
+        events: Tensor | None = None,
+        gate_bias: Tensor | None = None,
+    ) -> tuple[Tensor, LayerState, Gates]:
+        """
+        Args:
+            hidden_states: [B, T, D].
+            h, fast, p: The state, zero by default. They are separate so that gradient checkpointing sees them.
+            events: The pads, document starts and trace resets, as in `ops_tricore`. None by default.
+            gate_bias: [B, T, H, 2], what the token ids add to the logits of the write and trace gates.
+        """
+        config, (batch, length, _) = self.config, hidden_states.shape
+        device, exact = hidden_states.device, torch.promote_types(hidden_states.dtype, torch.float32)
+        operators = operators_for(device)
+        h, fast, p = (
+            torch.zeros(shape, device=device, dtype=exact) if x is None else x.to(device, exact)
+            for x, shape in zip((h, fast, p), layer_state_shapes(config, batch), strict=True)
+        )
+        if events is None:
+            events = torch.zeros(batch, length, dtype=torch.uint8, device=device)
+
+        u = self.input_norm(hidden_states)
+        summary, surprise, h = operators.surprise_scan(
+            self.surprise_proj(u).unflatten(-1, (2, -1)),
+            self.base_decay.to(exact).sigmoid(),
+            h,
+            events,
+            config.enable_surprise_gate,
+        )
+        gates = self._gates(u, surprise, gate_bias)
+        z = summary.to(hidden_states.dtype)
+
+        if config.enable_fast_weight:
+            addresses = self.address_proj(u).unflatten(-1, (4, config.num_heads, -1))
+            write_keys, values, read_keys, p = operators.trace_scan(addresses, gates.trace, p, events)
+            recalled, fast = operators.memory(
+                write_keys,
+                values,
+                read_keys,
+                self.fast_lr.to(exact).sigmoid() * gates.write,
+                functional.logsigmoid(self.fast_decay.to(exact)),
+                (self.hop if config.enable_adaptive_loop else self.hop[:0]).to(exact),
+                gates.hop_weights,
+                fast,
+                events,
+                config.enable_delta_rule,
+            )
+            z = z + self.out_proj(recalled.flatten(2))
+
+        if config.enable_adaptive_loop:
+            z = torch.addcmul(z, surprise[..., None].to(z.dtype), self.mlp(self.mlp_norm(z)))
+        return hidden_states + self.output_norm(z), LayerState(h, fast, p), gates
+
+    def _gates(self, u: Tensor, surprise: Tensor, gate_bias: Tensor | None) -> Gates:
+        config, exact = self.config, surprise.dtype
+        if config.enable_adaptive_loop:
+            # With the few reads as the last axis, torch's CPU softmax is many times slower.
+            hop_weights = self.router(u).mT.softmax(1, dtype=exact).mT
+        else:
+            hop_weights = torch.ones_like(surprise)[..., None]
+        if not config.enable_surprise_gate:
+            opened = surprise.new_ones(*surprise.shape, config.num_heads)
+            return Gates(surprise, opened, opened, hop_weights)
+
+        logits = torch.stack([self.write_gate(u), self.trace_gate(u)], -1) + (surprise - 0.5)[..., None, None]
+        logits = logits.add(self.gate_offset_proj(u).unflatten(-1, (-1, 2)), alpha=GATE_GAIN)
+        write, trace = (logits if gate_bias is None else logits + gate_bias).sigmoid().unbind(-1)
+        return Gates(surprise, write, trace, hop_weights)

@@ -1,0 +1,123 @@
+"""TriCore's configuration. The architecture comes from the bedrock-tricore package."""
+
+# No `from __future__ import annotations` here: it would turn off @strict's type checks.
+import math
+from dataclasses import field
+from typing import Any
+
+from huggingface_hub.dataclasses import strict
+from transformers import PreTrainedConfig
+
+FORMAT_VERSION = 1
+ROLE_FIELDS = ("no_write_token_ids", "hold_trace_token_ids", "reset_trace_token_ids")
+# The three settings in which bedrock-tricore differs from the defaults below.
+REFERENCE_SETTINGS: dict[str, Any] = {"role_penalty": 8.0, "fast_decay_init": 4.5, "zero_init_offsets": False}
+
+_AUTO_MAP = {
+    "AutoConfig": "configuration_tricore.TriCoreConfig",
+    "AutoModel": "modeling_tricore.TriCoreModel",
+    "AutoModelForCausalLM": "modeling_tricore.TriCoreForCausalLM",
+}
+_MINIMUM = {"vocab_size": 1, "hidden_size": 2, "num_hidden_layers": 1, "num_heads": 1, "head_dim": 1, "max_loops": 0}
+
+
+def check_format_version(version: int, what: str) -> None:
+    if version > FORMAT_VERSION:
+        raise ValueError(
+            f"{what} has format version {version}, and this code reads versions up to {FORMAT_VERSION}. "
+            "Upgrade tricore_hf."
+        )
+
+
+@strict
+class TriCoreConfig(PreTrainedConfig):
+    """The shape, token roles, initialisation and ablations of a TriCore model.
+
+    Args:
+        vocab_size: Number of token ids.
+        hidden_size: The width D.
+        num_hidden_layers: Number of blocks.
+        num_heads: Number of fast-weight matrices H in a block.
+        head_dim: Their size d, independent of the width.
+        max_loops: Number of re-reads K after the first read.
+        no_write_token_ids: Tokens that are not written to the memory.
+        hold_trace_token_ids: Tokens that leave the key trace as it is.
+        reset_trace_token_ids: Tokens after which the key trace is zeroed.
+        role_penalty: What a role subtracts from its gate's logit. None closes the gate exactly.
+        use_token_gate_table: Whether each token id has learned gate offsets, shared by all layers.
+        fast_decay_init: Initial logit of the memory's decay, as one value or one per head. 30 means no decay.
+        zero_init_offsets: Whether the query, key, value, hop and gate offsets start at zero or at random.
+        enable_surprise_gate: False fixes the surprise at 0.5 and opens the write and trace gates.
+        enable_fast_weight: False removes the memory.
+        enable_adaptive_loop: False removes the re-reads and the readout MLP.
+        enable_delta_rule: False adds each value to the memory instead of replacing the old one.
+    """
+
+    model_type = "tricore"
+    keys_to_ignore_at_inference = ["past_key_values", "cache"]  # noqa: RUF012
+    _auto_class = "AutoConfig"  # makes save_pretrained copy this file
+
+    vocab_size: int = 256
+    hidden_size: int = 128
+    num_hidden_layers: int = 1
+    num_heads: int = 4
+    head_dim: int = 32
+    max_loops: int = 2
+
+    no_write_token_ids: list[int] = field(default_factory=list)
+    hold_trace_token_ids: list[int] = field(default_factory=list)
+    reset_trace_token_ids: list[int] = field(default_factory=list)
+    role_penalty: float | int | None = None
+    use_token_gate_table: bool = True
+
+    fast_decay_init: float | int | list[float | int] = 4.5
+    zero_init_offsets: bool = True
+
+    enable_surprise_gate: bool = True
+    enable_fast_weight: bool = True
+    enable_adaptive_loop: bool = True
+    enable_delta_rule: bool = True
+
+    tie_word_embeddings: bool = False
+    use_cache: bool = True
+    pad_token_id: int | None = None
+    bos_token_id: int | None = None
+    eos_token_id: int | list[int] | None = None
+    format_version: int = FORMAT_VERSION
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        check_format_version(self.format_version, "This TriCore checkpoint")
+        # Transformers would record only the class that was saved, and the other Auto classes would then fail.
+        super().__post_init__(**kwargs | {"auto_map": dict(_AUTO_MAP)})
+
+    def validate_architecture(self) -> None:
+        for name, minimum in _MINIMUM.items():
+            if getattr(self, name) < minimum:
+                raise ValueError(f"{name} must be at least {minimum}, got {getattr(self, name)}.")
+        decays = self.fast_decay_per_head
+        if len(decays) != self.num_heads or not all(map(math.isfinite, decays)):
+            raise ValueError(
+                f"fast_decay_init must be one finite number, or one for each of the {self.num_heads} heads, "
+                f"got {self.fast_decay_init}."
+            )
+
+    def validate_roles(self) -> None:
+        for name in ROLE_FIELDS:
+            if outside := [i for i in getattr(self, name) if not 0 <= i < self.vocab_size]:
+                raise ValueError(f"{name} holds {outside}, outside the vocabulary of {self.vocab_size} ids.")
+            if self.pad_token_id in getattr(self, name):
+                raise ValueError(
+                    f"pad_token_id {self.pad_token_id} is also in {name}. generate() would hide that token as "
+                    "padding: choose a pad token without a role."
+                )
+        if self.role_penalty is not None and not 0 <= self.role_penalty < math.inf:
+            raise ValueError(f"role_penalty must be None or a finite number of at least 0, got {self.role_penalty}.")
+
+    @property
+    def fast_decay_per_head(self) -> list[float]:
+        values = self.fast_decay_init
+        return [float(x) for x in values] if isinstance(values, list) else [float(values)] * self.num_heads
+
+    @property
+    def has_roles(self) -> bool:
+        return any(getattr(self, name) for name in ROLE_FIELDS)

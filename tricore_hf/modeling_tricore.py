@@ -1,0 +1,273 @@
+"""TriCore for Transformers. The architecture comes from the bedrock-tricore package."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers import PreTrainedModel
+from transformers import initialization as init
+from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
+from transformers.utils import can_return_tuple
+
+from .block_tricore import GATE_GAIN, Gates, TriCoreBlock, init_linear
+from .cache_tricore import TriCoreCache
+from .configuration_tricore import ROLE_FIELDS, TriCoreConfig
+from .generation_tricore import TriCoreGenerationMixin
+from .inputs_tricore import CACHE_NAME, check_embeddings, check_token_ids, mark_pads_and_starts, pick_cache
+from .ops_tricore import RESET_TRACE
+
+IGNORED_LABEL = -100
+
+
+@dataclass
+class BaseModelOutputWithGates(BaseModelOutputWithPast):
+    gates: tuple[Gates, ...] | None = None
+
+
+@dataclass
+class CausalLMOutputWithGates(CausalLMOutputWithPast):
+    gates: tuple[Gates, ...] | None = None
+
+
+class TokenRoles(nn.Module):
+    """What a token's id alone says about its gates and the trace: the learned table and the configured roles."""
+
+    roles: Tensor
+
+    def __init__(self, config: TriCoreConfig) -> None:
+        super().__init__()
+        self.config = config
+        shape = (config.vocab_size, 2 * config.num_heads)
+        self.table = nn.Parameter(torch.empty(shape)) if config.use_token_gate_table else None
+        self.register_buffer("roles", torch.empty(config.vocab_size, 3, dtype=torch.bool), persistent=False)
+
+    def init_own_weights(self) -> None:
+        if self.table is not None:
+            init.zeros_(self.table)
+        roles = torch.zeros(self.roles.shape, dtype=torch.bool, device="cpu")
+        for column, name in enumerate(ROLE_FIELDS):
+            roles[getattr(self.config, name), column] = True
+        init.copy_(self.roles, roles)
+
+    def resize(self, vocab_size: int) -> None:
+        """New tokens have no role and a zero row in the table."""
+        padding = (0, 0, 0, vocab_size - len(self.roles))
+        self.roles = functional.pad(self.roles, padding)
+        if self.table is not None:
+            self.table = nn.Parameter(functional.pad(self.table.detach(), padding), self.table.requires_grad)
+
+    def forward(self, ids: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """The bias of the write and trace gates' logits [B, T, H or 1, 2], and the events [B, T]."""
+        roles = functional.embedding(ids, self.roles)
+        if self.table is None:
+            bias = torch.zeros(1, dtype=dtype, device=ids.device)
+        else:
+            bias = GATE_GAIN * functional.embedding(ids, self.table).to(dtype).unflatten(-1, (-1, 2))
+        penalty = torch.inf if self.config.role_penalty is None else self.config.role_penalty
+        return torch.where(roles[..., None, :2], bias - penalty, bias), roles[..., 2].to(torch.uint8) * RESET_TRACE
+
+
+class TriCorePreTrainedModel(PreTrainedModel):
+    config: TriCoreConfig
+    config_class = TriCoreConfig
+    base_model_prefix = "model"
+    supports_gradient_checkpointing = True
+    _no_split_modules = ["TriCoreBlock"]  # noqa: RUF012
+    _skip_keys_device_placement = ["past_key_values", "cache"]  # noqa: RUF012
+    # In bf16, σ(6.25) is already exactly 1.
+    _keep_in_fp32_modules_strict = ["base_decay", "fast_decay", "fast_lr"]  # noqa: RUF012
+    _is_stateful = True
+
+    def __init__(self, config: TriCoreConfig) -> None:
+        config.validate()  # overrides given to from_pretrained have skipped this
+        super().__init__(config)
+
+    @torch.no_grad()
+    def _init_weights(self, module: nn.Module) -> None:
+        if isinstance(module, nn.Linear):
+            init_linear(module)
+        elif isinstance(module, nn.Embedding):
+            init.normal_(module.weight)
+        elif isinstance(module, nn.LayerNorm):
+            init.ones_(module.weight)
+            init.zeros_(module.bias)
+        elif isinstance(module, TriCoreBlock | TokenRoles):
+            module.init_own_weights()  # after its children, whose defaults it overrides
+
+    def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> nn.Embedding:
+        embeddings = super().resize_token_embeddings(*args, **kwargs)
+        if (token_roles := self.base_model.token_roles) is not None:
+            token_roles.resize(self.config.vocab_size)
+        return embeddings
+
+
+class TriCoreModel(TriCorePreTrainedModel):
+    """The embedding, the blocks and the final norm."""
+
+    _auto_class = "AutoModel"  # makes save_pretrained copy this file and those that it imports
+
+    def __init__(self, config: TriCoreConfig) -> None:
+        super().__init__(config)
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
+        self.token_roles = TokenRoles(config) if config.use_token_gate_table or config.has_roles else None
+        self.layers = nn.ModuleList(TriCoreBlock(config) for _ in range(config.num_hidden_layers))
+        self.norm = nn.LayerNorm(config.hidden_size)
+        self.gradient_checkpointing = False
+        self.post_init()
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        past_key_values: TriCoreCache | None = None,
+        inputs_embeds: Tensor | None = None,
+        use_cache: bool | None = None,
+        output_hidden_states: bool | None = None,
+        output_gates: bool = False,
+        cache: TriCoreCache | None = None,
+        **kwargs: Any,
+    ) -> BaseModelOutputWithPast:
+        """
+        Args:
+            input_ids: [B, T].
+            attention_mask: [B, T], or wider by the cached tokens. A 0 leaves the state as it was.
+            position_ids: [B, T]. An unmasked 0 starts a new document, with a zero state. Other values mean nothing.
+            past_key_values: A state to continue from, which is updated. `cache` is another name for it.
+            inputs_embeds: [B, T, D], in place of the ids' embeddings.
+            use_cache: Whether to return the state when none was given.
+            output_hidden_states: Whether to return each block's input, and the normed output of the last.
+            output_gates: Whether to return each block's `Gates`.
+        """
+        config = self.config
+        cache = pick_cache(past_key_values, cache)
+        hidden, gate_bias, events = self._embed(input_ids, inputs_embeds)
+        batch, length = events.shape
+        if cache is not None:
+            cache.check_fits(config, batch)
+        elif config.use_cache if use_cache is None else use_cache:
+            cache = TriCoreCache()
+        events = mark_pads_and_starts(events, attention_mask, position_ids, 0 if cache is None else cache.seen_tokens)
+        if output_hidden_states is None:
+            output_hidden_states = config.output_hidden_states
+
+        old_states = cache.states if cache is not None and cache.states else [(None, None, None)] * len(self.layers)
+        new_states, block_inputs, all_gates = [], [], []
+        for layer, state in zip(self.layers, old_states, strict=True):
+            if output_hidden_states:
+                block_inputs.append(hidden)
+            hidden, state, gates = layer(hidden, *state, events, gate_bias)
+            if cache is not None:
+                new_states.append(state)
+            if output_gates:
+                all_gates.append(gates)
+        hidden = self.norm(hidden)
+        if cache is not None:
+            cache.advance(new_states, length, input_ids)
+
+        outputs: dict[str, Any] = {
+            "last_hidden_state": hidden,
+            CACHE_NAME: cache,
+            "hidden_states": (*block_inputs, hidden) if output_hidden_states else None,
+        }
+        if output_gates:
+            return BaseModelOutputWithGates(**outputs, gates=tuple(all_gates))
+        return BaseModelOutputWithPast(**outputs)
+
+    def _embed(self, ids: Tensor | None, embeddings: Tensor | None) -> tuple[Tensor, Tensor | None, Tensor]:
+        """The embeddings, the gates' bias and the events that the tokens themselves cause."""
+        if ids is not None:
+            check_token_ids(ids, self.config.vocab_size)
+        if embeddings is not None:
+            check_embeddings(embeddings, self.config.hidden_size)
+            if ids is not None and ids.shape != embeddings.shape[:2]:
+                raise ValueError(f"input_ids {list(ids.shape)} and inputs_embeds {list(embeddings.shape)} differ.")
+        elif ids is None:
+            raise ValueError("Pass input_ids or inputs_embeds.")
+        else:
+            embeddings = self.embed_tokens(ids)
+
+        if self.token_roles is None:
+            return embeddings, None, torch.zeros(embeddings.shape[:2], dtype=torch.uint8, device=embeddings.device)
+        if ids is None:
+            raise ValueError(
+                "This model needs input_ids, for its token roles or its token gate table. Pass them beside "
+                "inputs_embeds, or use a model without roles and with use_token_gate_table=False."
+            )
+        return embeddings, *self.token_roles(ids, torch.promote_types(embeddings.dtype, torch.float32))
+
+
+class TriCoreForCausalLM(TriCorePreTrainedModel, TriCoreGenerationMixin):
+    """TriCore with a language-model head."""
+
+    _auto_class = "AutoModelForCausalLM"
+    _tied_weights_keys = {"lm_head.weight": "model.embed_tokens.weight"}  # noqa: RUF012
+
+    def __init__(self, config: TriCoreConfig) -> None:
+        super().__init__(config)
+        self.model = TriCoreModel(config)
+        self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        self.post_init()
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        past_key_values: TriCoreCache | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        output_hidden_states: bool | None = None,
+        output_gates: bool = False,
+        logits_to_keep: int | Tensor = 0,
+        cache: TriCoreCache | None = None,
+        **kwargs: Any,
+    ) -> CausalLMOutputWithPast:
+        """
+        Args:
+            labels: [B, T]. The logits at t are scored against labels[t + 1], unless that is -100.
+            logits_to_keep: Return logits for only this many last positions (0 for all), or for these positions.
+
+        The other arguments are those of `TriCoreModel.forward`.
+        """
+        given = input_ids if inputs_embeds is None else inputs_embeds
+        if labels is not None and given is not None and labels.shape != given.shape[:2]:
+            raise ValueError(f"labels must have the input's shape {list(given.shape[:2])}, got {list(labels.shape)}.")
+        backbone = self.model(
+            input_ids=input_ids,
+            attention_mask=attention_mask,
+            position_ids=position_ids,
+            past_key_values=past_key_values,
+            inputs_embeds=inputs_embeds,
+            use_cache=use_cache,
+            output_hidden_states=output_hidden_states,
+            output_gates=output_gates,
+            cache=cache,
+            return_dict=True,
+        )
+        hidden = backbone.last_hidden_state
+        kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
+        logits = self.lm_head(hidden[:, kept])
+
+        loss = None
+        if labels is not None:
+            if kwargs.get("num_items_in_batch") is None:  # the mean of no labels would be NaN
+                scored = labels[:, 1:] if kwargs.get("shift_labels") is None else kwargs["shift_labels"]
+                kwargs["num_items_in_batch"] = (scored != IGNORED_LABEL).sum().clamp(min=1)
+            all_logits = logits if kept == slice(0, None) else self.lm_head(hidden)
+            loss = self.loss_function(all_logits, labels, self.config.vocab_size, **kwargs)
+
+        outputs: dict[str, Any] = {
+            "loss": loss,
+            "logits": logits,
+            CACHE_NAME: getattr(backbone, CACHE_NAME),
+            "hidden_states": backbone.hidden_states,
+        }
+        if output_gates:
+            return CausalLMOutputWithGates(**outputs, gates=backbone.gates)
+        return CausalLMOutputWithPast(**outputs)
