@@ -1,0 +1,94 @@
+"""Hands torch tensors to a kernel.
+
+A kernel is a function `(task, worker, *arguments)` that is called once for each task, in any order and on any thread.
+`worker` numbers the threads that got a task. Each argument is an int or an `Annotated[Array, layout]`, where the layout
+names the axes. Sizes in capitals, and numbers, are compiled in. An optional `finish` runs once after all tasks, on the
+arguments that it names: sums across tasks happen there, in a fixed order.
+"""
+
+import array
+import functools
+import math
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import torch
+from numba import types
+from torch import Tensor
+
+from tricore_hf.kernels.numba_backend.arrays import Array, ArrayType
+from tricore_hf.kernels.numba_backend.compiler import HEADER, TASK_COUNT, compile_kernel
+from tricore_hf.kernels.numba_backend.threads import run_on_threads
+from tricore_hf.kernels.numba_backend.vectors import jitted
+
+Events = Annotated[Array, "batch length", torch.uint8]
+NUMBA_TYPES = {torch.float32: types.float32, torch.float64: types.float64, torch.uint8: types.uint8}
+
+
+@jitted
+def _nothing() -> None:
+    pass
+
+
+@functools.lru_cache(maxsize=256)
+def _prepare(
+    run: Callable[..., None], finish: Callable[..., None], dtype: torch.dtype, **sizes: int
+) -> tuple[Any, array.array, list[tuple[str, int, Any, Any]]]:
+    """The compiled kernel, a block with the sizes filled in, and each argument's name, slot, dtype and shape."""
+    if dtype not in (torch.float32, torch.float64):
+        raise TypeError(f"The state must be float32 or float64, not {dtype}.")
+    block = array.array("q", [0] * len(HEADER))
+    parameters, slots = [], []
+    for name, annotation in list(run.__annotations__.items())[2:-1]:
+        kind, element, shape = types.int64, None, []
+        if annotation is not int:
+            layout, element, *_ = *annotation.__metadata__, dtype
+            axes = layout.split()
+            shape = [int(axis) if axis.isdigit() else sizes[axis] for axis in axes]
+            compiled_in = tuple(None if axis.islower() else size for axis, size in zip(axes, shape, strict=True))
+            kind = ArrayType(NUMBA_TYPES[element], compiled_in)
+        parameters.append((name, kind))
+        slots.append((name, len(block), element, shape))
+        block.extend([0, *shape])
+    return compile_kernel(run, finish, tuple(parameters)), block, slots
+
+
+def launch(
+    run: Callable[..., None],
+    inputs: tuple[Any, ...],
+    outputs: tuple[Tensor, ...],
+    dtype: torch.dtype,
+    sizes: dict[str, int],
+    tasks: int,
+    threads: int,
+    finish: Callable[..., None] = _nothing,
+) -> None:
+    """Run a kernel in `dtype` on contiguous tensors. Those of another dtype go through a copy.
+
+    The kernel's arguments are the inputs, then the outputs, then any scratch arrays, which are allocated here.
+    """
+    function, template, slots = _prepare(run, finish, dtype, **sizes)
+    block, copies = template[:], []
+    block[TASK_COUNT] = tasks
+    arguments = inputs + outputs
+    arguments += tuple(torch.empty(shape, dtype=dtype, device="cpu") for *_, shape in slots[len(arguments) :])
+    for position, (argument, (name, slot, element, shape)) in enumerate(zip(arguments, slots, strict=True)):
+        if element is None:
+            block[slot] = argument
+            continue
+        if argument.numel() != math.prod(shape) or not argument.is_cpu:
+            raise ValueError(f"{name} is {list(argument.shape)} on {argument.device}, and must be {shape} on the CPU.")
+        if argument.dtype is not element:
+            is_output = position >= len(inputs)
+            copy = torch.empty_like(argument, dtype=element) if is_output else argument.to(element)
+            copies.append((argument, copy, is_output))
+            argument = copy
+        block[slot] = argument.data_ptr()
+    if not tasks:  # an empty batch: sums over it are zero
+        for output in outputs:
+            output.zero_()
+        return
+    run_on_threads(function, block.buffer_info()[0], threads)
+    for original, copy, is_output in copies:
+        if is_output:
+            original.copy_(copy)
