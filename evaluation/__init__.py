@@ -1,0 +1,1 @@
+"""Studies and benchmarks. This folder is not installed: run them from a checkout."""

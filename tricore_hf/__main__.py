@@ -1,0 +1,3 @@
+from tricore_hf.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Synthetic tracks, text and tokenizers."""

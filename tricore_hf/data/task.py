@@ -1,0 +1,107 @@
+"""What the synthetic tasks share: random streams, drawing without replacement, and the layout of a sample."""
+
+import zlib
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, fields
+from typing import ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tricore_hf.modeling_tricore import IGNORED_LABEL
+
+Samples = dict[str, Tensor]
+END = 0  # the id of `;`
+
+
+def stream_seed(seed: int, stream: str, index: int = 0) -> int:
+    """Unrelated seeds for each named stream and block, so that no split ever replays another."""
+    return int(np.random.SeedSequence([seed, zlib.crc32(stream.encode()), index]).generate_state(1, np.uint64)[0])
+
+
+class Draws:
+    """Random choices for a batch of samples, all made on one device."""
+
+    def __init__(self, count: int, seed: int, device: torch.device | str) -> None:
+        self.count, self.device = count, device
+        self.generator = torch.Generator(device).manual_seed(seed)
+
+    def uniform(self, *shape: int) -> Tensor:
+        return torch.rand(self.count, *shape, generator=self.generator, device=self.device)
+
+    def below(self, limit: int, *shape: int) -> Tensor:
+        return torch.randint(limit, (self.count, *shape), generator=self.generator, device=self.device)
+
+    def orders(self, *shape: int) -> Tensor:
+        """Independent permutations along the last axis."""
+        return self.uniform(*shape).argsort(-1)
+
+    def entities(self, tiers: int, tier_size: int, per_tier: int) -> Tensor:
+        """[count, tiers, per_tier] distinct ids. Tier i holds the ids from 1 + i·tier_size."""
+        first_ids = 1 + tier_size * torch.arange(tiers, device=self.device)
+        return self.orders(tiers, tier_size)[..., :per_tier] + first_ids[:, None]
+
+    def shuffled(self, statements: Tensor) -> Tensor:
+        """Reorder [count, ..., n, words] along n."""
+        return statements.take_along_dim(self.orders(*statements.shape[1:-1])[..., None], -2)
+
+
+def statements(*words: Tensor | int) -> Tensor:
+    """Stack ids of one shape [count, ..., n], and constant ids, into statements [count, ..., n, words]."""
+    like = next(word for word in words if isinstance(word, Tensor))
+    return torch.stack([word if isinstance(word, Tensor) else torch.full_like(like, word) for word in words], -1)
+
+
+def assemble(body: list[Tensor], queries: Tensor, answers: Tensor, asked_at: int) -> Samples:
+    """Join statements into rows that end with the queries. Word `asked_at` of a query must predict its answer."""
+    input_ids = torch.cat([part.flatten(1) for part in (*body, queries)], 1)
+    labels = torch.full_like(input_ids, IGNORED_LABEL)
+    # Transformers shifts labels, so an answer stands one place after the position that predicts it.
+    labels[:, -queries[0].numel() + asked_at + 1 :: queries.shape[-1]] = answers
+    return {"input_ids": input_ids, "labels": labels}
+
+
+def answers_of(samples: Samples) -> Tensor:
+    """[count, queries]."""
+    labels = samples["labels"]
+    return labels[labels != IGNORED_LABEL].view(len(labels), -1)
+
+
+@dataclass(frozen=True)
+class Task(ABC):
+    """A generator of programs with queries. Its fields are its parameters."""
+
+    next_token_weight: ClassVar[float] = 0.0  # of the next-token loss on every position, beside the answers' loss
+
+    def __post_init__(self) -> None:
+        for parameter in fields(self):
+            value = getattr(self, parameter.name)
+            self.require(type(value) is int and value >= 0, f"{parameter.name} must be a whole number of at least 0")
+
+    def require(self, condition: bool, rule: str) -> None:
+        if not condition:
+            raise ValueError(f"Impossible task {self}: {rule}.")
+
+    def sample(self, count: int, seed: int, device: torch.device | str = "cpu") -> Samples:
+        """`input_ids` and `labels` [count, length], and whatever else the task's metrics need."""
+        return self._generate(Draws(count, seed, device))
+
+    @abstractmethod
+    def _generate(self, draws: Draws) -> Samples: ...
+
+    @abstractmethod
+    def token_names(self) -> list[str | None]:
+        """A readable name for each id of the vocabulary; None for ids that are never used."""
+
+    @abstractmethod
+    def guess(self, input_ids: Tensor) -> Tensor:
+        """The answers [count, queries] of the best known rule that looks nothing up. Its accuracy is the floor."""
+
+    def stretched(self) -> "Task | None":
+        """The longer version on which a trained model is also tested, if there is one."""
+        return None
+
+
+def padded_vocabulary(used: int) -> int:
+    return max(64, -(-used // 32) * 32)

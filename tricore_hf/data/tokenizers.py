@@ -1,0 +1,36 @@
+"""Tokenizers that load without custom code."""
+
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from tricore_hf.data.task import Task
+
+END_OF_DOCUMENT = "<|tricore_end_of_document|>"
+_SETTINGS = {"padding_side": "left", "model_input_names": ["input_ids", "attention_mask"]}
+
+
+def byte_tokenizer() -> PreTrainedTokenizerFast:
+    """Ids 0 to 255 are the bytes of UTF-8 text. Id 256 ends documents and pads."""
+    tokenizer = Tokenizer(models.BPE({symbol: byte for byte, symbol in bytes_to_unicode().items()}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token=END_OF_DOCUMENT, pad_token=END_OF_DOCUMENT, **_SETTINGS
+    )
+
+
+def task_tokenizer(task: Task) -> PreTrainedTokenizerFast:
+    """Reads and writes programs such as `LET a1 = v2 ;`.
+
+    The pad is an id that the grammar does not use, if there is one: `generate` hides every pad that it sees.
+    """
+    names = task.token_names()
+    pad = "<pad>" if None in names else None
+    if pad:
+        names[names.index(None)] = pad
+    tokenizer = Tokenizer(models.WordLevel({name or f"<unused{i}>": i for i, name in enumerate(names)}))
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Split(Regex("[;=]"), "isolated")]
+    )
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token=pad, **_SETTINGS)

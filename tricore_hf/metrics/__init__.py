@@ -1,0 +1,1 @@
+"""The metrics, each written once in `formulas`."""

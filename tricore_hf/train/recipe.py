@@ -1,0 +1,166 @@
+"""Typed recipes: everything that decides a run's result. Their defaults are the recipe for text."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Self
+
+from tricore_hf.data.tracks import get_task, get_track
+
+Architecture = Literal["tricore", "gpt2"]
+
+
+def _require_at_least(minimum: float, recipe: object, *names: str) -> None:
+    for name in names:
+        value = getattr(recipe, name)
+        if not minimum <= value < math.inf:
+            raise ValueError(f"{name} must be a finite number of at least {minimum}, got {value}.")
+
+
+@dataclass(frozen=True)
+class ModelRecipe:
+    """The model to train.
+
+    Args:
+        architecture: TriCore, or a baseline.
+        hidden_size: The width.
+        num_hidden_layers: The depth.
+        num_heads: Heads in each layer.
+        head_dim: TriCore's head size. By default the width over the heads.
+        max_loops: TriCore's number of re-reads.
+        mlp_ratio: GPT-2's MLP width over its width.
+        tie_word_embeddings: Whether the head shares the embedding's weights.
+        discover_roles: Whether to find token roles in the training samples. It suits closed grammars, not text.
+        use_token_gate_table: Whether each token id has learned gate offsets.
+        role_penalty: What a role subtracts from its gate's logit. null closes the gate exactly.
+        fast_decay_init: Initial logit of the memory's decay, as one value or one per head.
+        zero_init_offsets: Whether the address, hop and gate offsets start at zero.
+        enable_surprise_gate: Ablation flag for the surprise, write and trace gates.
+        enable_fast_weight: Ablation flag for the memory.
+        enable_adaptive_loop: Ablation flag for the re-reads and the readout MLP.
+        enable_delta_rule: Ablation flag; false makes the write Hebbian.
+    """
+
+    architecture: Architecture = "tricore"
+    hidden_size: int = 128
+    num_hidden_layers: int = 4
+    num_heads: int = 4
+    head_dim: int | None = None
+    max_loops: int = 2
+    mlp_ratio: float = 4.0
+    tie_word_embeddings: bool = False
+    discover_roles: bool = False
+    use_token_gate_table: bool = False
+    role_penalty: float | None = None
+    fast_decay_init: float | list[float] = 4.5
+    zero_init_offsets: bool = True
+    enable_surprise_gate: bool = True
+    enable_fast_weight: bool = True
+    enable_adaptive_loop: bool = True
+    enable_delta_rule: bool = True
+
+    def __post_init__(self) -> None:
+        _require_at_least(1, self, "hidden_size", "num_hidden_layers", "num_heads", "mlp_ratio")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What to train on, and how. With a track, the defaults are that track's protocol instead of those shown.
+
+    Args:
+        track: A built-in track, such as mutation.
+        task: Changes to the track's task, as in `--task.gap 48`.
+        text: A UTF-8 text file to train on instead.
+        validation_fraction: The share at the end of the text that is held out.
+        context: Tokens in each row of text.
+        steps: Optimizer steps.
+        batch_size: Rows in each step, over all processes.
+        learning_rate: The peak rate, from which a cosine leads down to 0.
+        warmup_fraction: The share of the steps over which the rate first rises.
+        weight_decay: AdamW's weight decay.
+        decay_all_weights: Whether weight decay also reaches norms, biases and the decay and rate parameters.
+        beta2: AdamW's second-moment decay.
+        max_grad_norm: The gradient norm to clip at.
+        mixed_precision: By default whatever `accelerate launch` was given, and otherwise none.
+        evaluations: How many times to validate during training.
+        seed: Seeds the weights and the training data.
+    """
+
+    track: str | None = None
+    task: dict[str, int] = field(default_factory=dict)
+    text: str | None = None
+    validation_fraction: float = 0.1
+    context: int = 128
+    model: ModelRecipe = field(default_factory=ModelRecipe)
+    steps: int = 2000
+    batch_size: int = 8
+    learning_rate: float = 3e-3
+    warmup_fraction: float = 0.05
+    weight_decay: float = 0.1
+    decay_all_weights: bool = False
+    beta2: float = 0.99
+    max_grad_norm: float = 1.0
+    mixed_precision: Literal["no", "bf16", "fp16"] | None = None
+    evaluations: int = 4
+    seed: int = 42
+
+    def __post_init__(self) -> None:
+        if (self.track is None) == (self.text is None):
+            raise ValueError("Give exactly one of --track and --text.")
+        if self.task:
+            if self.track is None:
+                raise ValueError("--task changes a track's task, and text has none.")
+            get_task(self.track, self.task)
+        _require_at_least(1, self, "context", "steps", "batch_size")
+        _require_at_least(0, self, "warmup_fraction", "weight_decay", "evaluations", "seed")
+        _require_at_least(1e-12, self, "learning_rate", "max_grad_norm")
+        if not 0 < self.validation_fraction < 1:
+            raise ValueError(f"validation_fraction must be between 0 and 1, got {self.validation_fraction}.")
+
+    @property
+    def is_text(self) -> bool:
+        return self.track is None or get_track(self.track).task is None
+
+    @classmethod
+    def for_track(cls, name: str, architecture: Architecture = "tricore") -> Self:
+        """A track's protocol."""
+        track = get_track(name)
+        model = ModelRecipe(architecture, track.hidden_size, num_hidden_layers=1, max_loops=track.max_loops)
+        recipe = cls(
+            track=name,
+            model=model,
+            steps=track.steps,
+            batch_size=64,
+            learning_rate=track.learning_rate,
+            warmup_fraction=0.0,
+            weight_decay=0.01,
+            beta2=0.999,
+        )
+        if track.task is None:
+            return replace(recipe, batch_size=32, context=96, validation_fraction=0.15)
+        if architecture == "gpt2":
+            return recipe.changed(model={"num_hidden_layers": 2, "mlp_ratio": 2.0})
+        return recipe.changed(model={"discover_roles": True, "use_token_gate_table": True, "fast_decay_init": 30.0})
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> Self:
+        return cls(**{**values, "model": ModelRecipe(**values["model"])})
+
+    def changed(self, model: Mapping[str, Any] | None = None, **changes: Any) -> Self:
+        """A copy with some fields replaced, those of the model included."""
+        return replace(self, model=replace(self.model, **model or {}), **changes)
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """Where and how a recipe runs. None of this changes the result.
+
+    Args:
+        output_dir: The folder for the model and its run record.
+        overwrite: Whether to replace a run that is already there.
+        progress: Whether to show a progress bar.
+    """
+
+    output_dir: str
+    overwrite: bool = False
+    progress: bool = True
