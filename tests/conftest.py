@@ -1,4 +1,6 @@
 import os
+import sys
+import tempfile
 
 import pytest
 import torch
@@ -35,3 +37,17 @@ def device(request, monkeypatch):
         pytest.importorskip("triton")
     monkeypatch.setenv("TRICORE_BACKEND", name)
     return torch.empty(0, device=device_type).device
+
+
+def pytest_configure(config):
+    """Keep what the libraries cache out of the user's home."""
+    home = tempfile.TemporaryDirectory()
+    config.add_cleanup(home.cleanup)
+    os.environ["HF_HOME"] = home.name
+
+
+@pytest.fixture(autouse=True)
+def _fresh_accelerator_state():
+    yield
+    if state := sys.modules.get("accelerate.state"):
+        state.AcceleratorState._reset_state(reset_partial_state=True)

@@ -9,7 +9,6 @@ from tricore_hf.data.task import answers_of
 from tricore_hf.modeling_tricore import IGNORED_LABEL
 from tricore_hf.train.loop import train
 from tricore_hf.train.recipe import Recipe, RunOptions
-from tricore_hf.train.sources import held_out
 
 FOLDER = "runs/demo"
 PROGRAM = """\
@@ -35,7 +34,7 @@ def main() -> None:
         answer = tokenizer.decode(model.generate(**prompt)[0, -1])
         print(f"RET {alias} = {answer:<3}({'right' if answer == expected else f'wrong, it is {expected}'})")
 
-    samples = held_out(Mutation(), "test")
+    samples = Mutation().held_out("test")
     cuts = (samples["labels"][0] != IGNORED_LABEL).nonzero().flatten().tolist()
     generated = torch.stack([model.generate(samples["input_ids"][:, :cut])[:, -1] for cut in cuts], 1)
     state = model(**prompt, use_cache=True).past_key_values

@@ -14,6 +14,8 @@ COMMANDS = {
     "train": "train a model on a track or on text",
     "generate": "continue a prompt",
     "evaluate": "score a trained run",
+    "inspect": "draw a model's gates on one input",
+    "data": "export the tracks as a Parquet dataset",
 }
 
 

@@ -1,16 +1,9 @@
 import pytest
-from accelerate.state import AcceleratorState
 
 from tricore_hf.cli import main
 
 TEXT = "".join(f"Line {i % 7}: the café's quick brown fox jumps.\n" for i in range(120))
 TINY = ["--model.hidden_size=32", "--model.num_heads=2", "--model.num_hidden_layers=1", "--context=16", "--progress=no"]
-
-
-@pytest.fixture(autouse=True)
-def _fresh_accelerator_state():
-    yield
-    AcceleratorState._reset_state(reset_partial_state=True)
 
 
 @pytest.fixture

@@ -7,12 +7,13 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from tests.train.conftest import TEXT, TINY
+from tricore_hf.commands import inspect
 from tricore_hf.commands.common import Parser
+from tricore_hf.commands.inspect import draw_gates
 from tricore_hf.commands.train import parse
 from tricore_hf.data.programs import Mutation
 from tricore_hf.train.recipe import Recipe
 from tricore_hf.train.record import read_record
-from tricore_hf.train.sources import held_out
 
 RECIPES = sorted(Path(__file__).parents[2].glob("training/recipes/*.yaml"))
 
@@ -33,7 +34,7 @@ def test_mutation_is_learned_with_discovered_roles(mutation_run):
 
 
 def test_mutation_is_solved_through_generate_cut_at_the_query(mutation_run):
-    model, samples = AutoModelForCausalLM.from_pretrained(mutation_run), held_out(Mutation(), "validation")
+    model, samples = AutoModelForCausalLM.from_pretrained(mutation_run), Mutation().held_out("validation")
     assert model.config.hold_trace_token_ids == [59]
     cuts = [103, 108, 113, 118]
     generated = torch.stack([model.generate(samples["input_ids"][:, :cut])[:, -1] for cut in cuts], 1)
@@ -156,3 +157,16 @@ def test_mixed_precision_learns(tricore, text_file, tmp_path, precision):
     record = read_record(tmp_path / "run")
     assert record["recipe"]["mixed_precision"] == precision
     assert record["metrics"]["loss"] < 2.5
+
+
+def test_inspect_draws_the_closed_gates_of_the_roles(tricore, mutation_run, tmp_path, monkeypatch):
+    drawn = []
+    monkeypatch.setattr(inspect, "draw_gates", lambda *given: drawn.append(draw_gates(*given)) or drawn[0])
+    tricore("inspect", mutation_run, "--prompt", "SET v1 = 2 ;", "--output", tmp_path / "gates.png")
+    assert (tmp_path / "gates.png").read_bytes().startswith(b"\x89PNG")
+    axes = drawn[0].axes[0]
+    assert [x.get_text() for x in axes.get_xticklabels()] == ["SET", "v1", "=", "2", ";"]
+    rows = dict(zip([x.get_text() for x in axes.get_yticklabels()], axes.images[0].get_array(), strict=True))
+    assert (rows["write gate, head 1"] == 0).tolist() == [False, False, True, False, True]
+    assert (rows["trace gate, head 4"] == 0).tolist() == [False, False, True, False, False]
+    assert list(sum(rows[f"hop weight, hop {i}"] for i in (1, 2, 3))) == pytest.approx([1] * 5)

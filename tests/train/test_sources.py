@@ -8,7 +8,8 @@ from tests.train.conftest import TEXT
 from tricore_hf.data.text import read_text
 from tricore_hf.train.optimizer import learning_rate
 from tricore_hf.train.recipe import Recipe
-from tricore_hf.train.sources import held_out, load_source, score_text
+from tricore_hf.train.sources import load_source
+from tricore_hf.train.sources.text import score_text
 
 CPU = torch.device("cpu")
 
@@ -24,8 +25,8 @@ def test_text_as_people_save_it_reads_as_the_clean_file(tmp_path, saved):
 def test_an_epoch_of_text_has_no_overlap_and_never_reaches_the_held_out_end(tmp_path):
     (tmp_path / "a.txt").write_text("x" * 999 + "\n")
     source = load_source(Recipe(text=str(tmp_path / "a.txt"), context=10, batch_size=4))
-    assert (len(source.training), len(source.validation)) == (900, 100)
-    source.training = np.arange(900)
+    assert [len(source.splits[name]) for name in ("train", "validation")] == [900, 100]
+    source.splits["train"] = np.arange(900)
     batches = [source.batch(step, slice(None), CPU) for step in range(66)]
     assert all(torch.equal(batch["targets"], batch["input_ids"] + 1) for batch in batches)
     epochs = torch.cat([batch["input_ids"] for batch in batches]).view(3, -1)
@@ -37,7 +38,7 @@ def test_track_batches_are_fresh_repeatable_and_never_held_out():
     source = load_source(Recipe.for_track("two_hop_small"))
     rows = torch.cat([source.batch(step, slice(None), CPU)["input_ids"] for step in range(70)])
     assert torch.equal(source.batch(3, slice(8, 16), CPU)["input_ids"], rows[3 * 64 + 8 : 3 * 64 + 16])
-    rows = torch.cat([rows, *(held_out(source.task, split)["input_ids"] for split in ("validation", "test"))])
+    rows = torch.cat([rows, *(source.task.held_out(split)["input_ids"] for split in ("validation", "test"))])
     assert len(rows.unique(dim=0)) == len(rows)
 
 

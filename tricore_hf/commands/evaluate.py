@@ -6,7 +6,8 @@ from tricore_hf.commands.common import check_length, format_metrics, load_checkp
 from tricore_hf.data.text import read_text
 from tricore_hf.train.recipe import Recipe
 from tricore_hf.train.record import read_record
-from tricore_hf.train.sources import load_source, score_text, split_text
+from tricore_hf.train.sources import load_source
+from tricore_hf.train.sources.text import score_text, text_splits
 
 
 def run(
@@ -41,7 +42,7 @@ def run(
         check_length(model, source.longest_row)
         print(format_metrics(source.evaluate(predictor, final=True)))
         return
-    tokens = (split_text(recipe)[1] if text is None else read_text(text))[:max_tokens]
+    tokens = (text_splits(recipe)["test"] if text is None else read_text(text))[:max_tokens]
     if len(tokens) < 2 or (max_tokens or 0) < 0:
         raise ValueError("Scoring needs at least two tokens.")
     check_length(model, recipe.context)

@@ -22,6 +22,8 @@ def parse(parser: ArgumentParser, arguments: Sequence[str]) -> tuple[Recipe, Run
     values.pop("config")
     if values["text"] is not None:  # so that `tricore evaluate` finds it from any folder
         values["text"] = str(Path(values["text"]).expanduser().resolve())
+    if values["dataset"] is not None and Path(values["dataset"]).exists():
+        values["dataset"] = str(Path(values["dataset"]).resolve())
     options = RunOptions(**{field.name: values.pop(field.name) for field in fields(RunOptions)})
     return Recipe.from_dict(values), options
 

@@ -13,6 +13,7 @@ from tricore_hf.modeling_tricore import IGNORED_LABEL
 
 Samples = dict[str, Tensor]
 END = 0  # the id of `;`
+HELD_OUT_SAMPLES = {"validation": 256, "test": 2048}
 
 
 def stream_seed(seed: int, stream: str, index: int = 0) -> int:
@@ -86,6 +87,10 @@ class Task(ABC):
     def sample(self, count: int, seed: int, device: torch.device | str = "cpu") -> Samples:
         """`input_ids` and `labels` [count, length], and whatever else the task's metrics need."""
         return self._generate(Draws(count, seed, device))
+
+    def held_out(self, split: str) -> Samples:
+        """The validation or test samples. They do not follow a run's seed, so all runs are scored on the same ones."""
+        return self.sample(HELD_OUT_SAMPLES[split], stream_seed(0, split))
 
     @abstractmethod
     def _generate(self, draws: Draws) -> Samples: ...

@@ -17,8 +17,13 @@ def read_text(path: str | Path) -> np.ndarray:
     return np.frombuffer((text.removesuffix("\n") + "\n").encode(), np.uint8)
 
 
-def python_source() -> np.ndarray:
-    """The bytes of the running Python's top-level standard library modules, in the order of their names."""
+def python_source() -> dict[str, np.ndarray]:
+    """The bytes of the running Python's top-level standard library modules, in the order of their names.
+
+    The last 15% are held out: a third of them to choose settings on, and the rest to test.
+    """
     modules = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
     # sitecustomize is the installation's, not the library's.
-    return np.frombuffer(b"".join(x.read_bytes() for x in modules if x.stem != "sitecustomize"), np.uint8)
+    source = np.frombuffer(b"".join(x.read_bytes() for x in modules if x.stem != "sitecustomize"), np.uint8)
+    parts = np.split(source, [int(0.85 * len(source)), int(0.9 * len(source))])
+    return dict(zip(("train", "validation", "test"), parts, strict=True))

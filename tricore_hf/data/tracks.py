@@ -17,6 +17,7 @@ class Track:
     learning_rate: float = 3e-3
 
 
+SOURCE_CODE_CONTEXT = 96
 TRACKS = {
     "two_hop": Track(Chains(hops=2, chains=6, gap=16, tier_size=20), hidden_size=128, steps=500),
     "bytecode": Track(Bytecode(), hidden_size=128, steps=450),

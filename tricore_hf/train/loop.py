@@ -18,7 +18,8 @@ from tricore_hf.train.optimizer import build_optimizer, learning_rate
 from tricore_hf.train.recipe import Recipe, RunOptions
 from tricore_hf.train.record import Record, describe_model, hardware, versions
 from tricore_hf.train.scoring import predict
-from tricore_hf.train.sources import Batch, Metrics, load_source, shifted
+from tricore_hf.train.sources import load_source
+from tricore_hf.train.sources.base import Batch, Metrics, shifted
 
 STEPS_PER_REPORT = 10  # reading the loss waits for the device
 

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 from tricore_hf.configuration_tricore import TriCoreConfig
 from tricore_hf.roles import discover_roles
 from tricore_hf.train.recipe import ModelRecipe
-from tricore_hf.train.sources import Source
+from tricore_hf.train.sources.base import Source
 
 
 def _tricore_config(recipe: ModelRecipe, **vocabulary: Any) -> PreTrainedConfig:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
-from tricore_hf.data.tracks import get_task, get_track
+from tricore_hf.data.tracks import SOURCE_CODE_CONTEXT, get_task, get_track
 
 Architecture = Literal["tricore", "gpt2"]
 
@@ -70,8 +70,9 @@ class Recipe:
     Args:
         track: A built-in track, such as mutation.
         task: Changes to the track's task, as in `--task.gap 48`.
+        dataset: A folder or Hub repository written by `tricore data`, to take the track's rows from.
         text: A UTF-8 text file to train on instead.
-        validation_fraction: The share at the end of the text that is held out.
+        validation_fraction: The share at the end of `text` that is held out.
         context: Tokens in each row of text.
         steps: Optimizer steps.
         batch_size: Rows in each step, over all processes.
@@ -88,6 +89,7 @@ class Recipe:
 
     track: str | None = None
     task: dict[str, int] = field(default_factory=dict)
+    dataset: str | None = None
     text: str | None = None
     validation_fraction: float = 0.1
     context: int = 128
@@ -107,6 +109,8 @@ class Recipe:
     def __post_init__(self) -> None:
         if (self.track is None) == (self.text is None):
             raise ValueError("Give exactly one of --track and --text.")
+        if self.dataset is not None and self.track is None:
+            raise ValueError("--dataset needs the --track to read from it.")
         if self.task:
             if self.track is None:
                 raise ValueError("--task changes a track's task, and text has none.")
@@ -137,7 +141,7 @@ class Recipe:
             beta2=0.999,
         )
         if track.task is None:
-            return replace(recipe, batch_size=32, context=96, validation_fraction=0.15)
+            return replace(recipe, batch_size=32, context=SOURCE_CODE_CONTEXT)
         if architecture == "gpt2":
             return recipe.changed(model={"num_hidden_layers": 2, "mlp_ratio": 2.0})
         return recipe.changed(model={"discover_roles": True, "use_token_gate_table": True, "fast_decay_init": 30.0})

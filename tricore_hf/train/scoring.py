@@ -5,7 +5,7 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.nn import functional
 
-from tricore_hf.train.sources import Batch
+from tricore_hf.train.sources.base import Batch
 
 _TOKENS_PER_CALL = {"cpu": 4096, "cuda": 65536}
 _LOGITS_PER_CALL = 2**27

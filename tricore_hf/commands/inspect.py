@@ -1,0 +1,76 @@
+"""Draw a model's gates on one input."""
+
+import matplotlib
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+
+from tricore_hf.block_tricore import Gates
+from tricore_hf.commands.common import encode_prompt, load_checkpoint
+from tricore_hf.data.tracks import get_task
+from tricore_hf.train.recipe import Recipe
+from tricore_hf.train.record import read_record
+
+TOKENS_PER_LINE = 60
+MAX_TOKENS = 600
+_VISIBLE = str.maketrans({"\n": "↵", " ": "␣", "\t": "→"})
+
+
+def draw_gates(words: list[str], gates: Gates, title: str) -> Figure:
+    """One column per token, wrapped into lines; one row per head or read."""
+    bands = {
+        "surprise": (gates.surprise[0, :, None], [""]),
+        "write gate": (gates.write[0], [f"head {i + 1}" for i in range(gates.write.shape[-1])]),
+        "trace gate": (gates.trace[0], [f"head {i + 1}" for i in range(gates.trace.shape[-1])]),
+        "hop weight": (gates.hop_weights[0], [f"hop {i + 1}" for i in range(gates.hop_weights.shape[-1])]),
+    }
+    rows, names = [], []
+    for band, (values, labels) in bands.items():
+        rows += [*values.T.float().cpu().numpy(), np.full(len(words), np.nan)]
+        names += [*(f"{band}, {label}" if label else band for label in labels), ""]
+    table, names = np.array(rows[:-1]), names[:-1]
+
+    lines, width = range(0, len(words), TOKENS_PER_LINE), min(len(words), TOKENS_PER_LINE)
+    figure = Figure((3 + 0.19 * max(width, 20), 0.5 + len(lines) * (0.7 + 0.16 * len(names))), layout="constrained")
+    for axes, start in zip(figure.subplots(len(lines), squeeze=False)[:, 0], lines, strict=True):
+        span = slice(start, start + TOKENS_PER_LINE)
+        image = axes.imshow(table[:, span], vmin=0, vmax=1, aspect="auto", interpolation="nearest")
+        upright = max(map(len, words)) <= 2
+        axes.set_xticks(range(len(words[span])), words[span], rotation=0 if upright else 90, fontsize=9)
+        axes.set_yticks(range(len(names)), names, fontsize=8)
+        axes.set(xlim=(-0.5, width - 0.5), frame_on=False)
+        axes.tick_params(length=0, labeltop=True, labelbottom=False)
+    figure.colorbar(image, ax=figure.axes, aspect=30)
+    figure.suptitle(title)
+    return figure
+
+
+def run(checkpoint: str, *, prompt: str | None = None, output: str = "gates.png", layer: int = 0) -> None:
+    """Draw one input token by token: the surprise, the write and trace gates and the hop weights.
+
+    Args:
+        checkpoint: A run's folder or a Hub repository.
+        prompt: The input. By default a test sample of the run's track.
+        output: The picture to write; its ending picks the format.
+        layer: The layer to draw, from 0.
+    """
+    model, tokenizer = load_checkpoint(checkpoint)
+    if model.config.model_type != "tricore":
+        raise ValueError(f"Only TriCore has gates, and this is a {model.config.model_type} model.")
+    if not 0 <= layer < model.config.num_hidden_layers:
+        raise ValueError(f"--layer must be from 0 to {model.config.num_hidden_layers - 1}, got {layer}.")
+    if prompt is None:
+        recipe = Recipe.from_dict(read_record(checkpoint)["recipe"])
+        if recipe.is_text:
+            raise ValueError("A text model needs a --prompt to draw.")
+        ids = get_task(str(recipe.track), recipe.task).held_out("test")["input_ids"][:1]
+    else:
+        ids = encode_prompt(tokenizer, prompt)
+    if ids.shape[1] > MAX_TOKENS:
+        raise ValueError(f"The input has {ids.shape[1]} tokens, and a picture holds at most {MAX_TOKENS}.")
+    with torch.no_grad():
+        gates = model(ids.to(model.device), output_gates=True).gates[layer]
+    words = [tokenizer.decode([token]).translate(_VISIBLE) for token in ids[0].tolist()]
+    with matplotlib.rc_context({"text.parse_math": False}):
+        draw_gates(words, gates, f"{checkpoint}, layer {layer}").savefig(output, dpi=110)
+    print(f"Wrote {output}.")

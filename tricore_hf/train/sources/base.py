@@ -1,0 +1,57 @@
+"""What every source provides. A batch depends only on the seed and the step, on any number of processes."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase
+
+from tricore_hf.data.task import stream_seed
+from tricore_hf.modeling_tricore import IGNORED_LABEL
+
+# `input_ids`, and the `targets` that the same positions must predict.
+Batch = dict[str, Tensor]
+# Gives a batch's loss and likeliest next token at each position, on the CPU.
+Predict = Callable[[Batch], tuple[Tensor, Tensor]]
+Metrics = dict[str, Any]
+
+
+class Source(ABC):
+    tokenizer: PreTrainedTokenizerBase
+    longest_row: int  # that training or scoring will feed
+    generation_defaults: dict[str, Any]
+    next_token_weight = 0.0
+
+    @abstractmethod
+    def batch(self, step: int, rows: slice, device: torch.device) -> Batch:
+        """Some rows of one step's batch."""
+
+    @abstractmethod
+    def evaluate(self, predict: Predict, final: bool) -> Metrics:
+        """Score a quick validation sample or, when `final`, the whole test set."""
+
+
+def shifted(tokens: Tensor) -> Tensor:
+    """What follows each position."""
+    return torch.nn.functional.pad(tokens[:, 1:], (0, 1), value=IGNORED_LABEL)
+
+
+@lru_cache(maxsize=4)
+def _epoch_order(seed: int, epoch: int, count: int) -> tuple[int, int]:
+    random = np.random.default_rng(stream_seed(seed, "order", epoch))
+    stride = int(count * random.uniform(0.58, 0.64))  # near the golden ratio, which spreads neighbours apart
+    while math.gcd(stride, count) != 1:
+        stride += 1
+    return int(random.integers(count)), stride
+
+
+def shuffled_item(seed: int, index: int, count: int) -> int:
+    """The index-th item visited, when each epoch visits all `count` items in a new order that is never stored."""
+    epoch, place = divmod(index, count)
+    first, stride = _epoch_order(seed, epoch, count)
+    return (first + place * stride) % count

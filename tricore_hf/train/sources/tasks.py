@@ -1,0 +1,86 @@
+"""Training and scoring on a synthetic task."""
+
+import torch
+
+from tricore_hf.data.task import Samples, Task, answers_of, stream_seed
+from tricore_hf.data.tokenizers import task_tokenizer
+from tricore_hf.data.tracks import get_task
+from tricore_hf.metrics import formulas
+from tricore_hf.modeling_tricore import IGNORED_LABEL
+from tricore_hf.train.recipe import Recipe
+from tricore_hf.train.sources.base import Batch, Metrics, Predict, Source, shifted, shuffled_item
+
+STEPS_PER_BLOCK = 64  # making samples is mostly overhead per call, so many steps' are made at once
+
+
+class TaskSource(Source):
+    """Fresh samples, generated on the training device."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe, self.task = recipe, get_task(str(recipe.track), recipe.task)
+        self.tokenizer = task_tokenizer(self.task)
+        self.longest_row = (self.task.stretched() or self.task).sample(1, 0)["input_ids"].shape[1]
+        self.generation_defaults = {"max_new_tokens": 1}
+        self.next_token_weight = self.task.next_token_weight
+        self._block: Batch = {}
+        self._block_key: tuple[int, torch.device] | None = None
+
+    def training_block(self, index: int, count: int, device: torch.device) -> Samples:
+        return self.task.sample(count, stream_seed(self.recipe.seed, "train", index), device)
+
+    def held_out(self, split: str) -> Samples:
+        return self.task.held_out(split)
+
+    def batch(self, step: int, rows: slice, device: torch.device) -> Batch:
+        index, offset = divmod(step, STEPS_PER_BLOCK)
+        if self._block_key != (index, device):
+            samples = self.training_block(index, STEPS_PER_BLOCK * self.recipe.batch_size, device)
+            self._block = {"input_ids": samples["input_ids"], "targets": shifted(samples["labels"])}
+            self._block_key = (index, device)
+        return {name: x.unflatten(0, (STEPS_PER_BLOCK, -1))[offset, rows] for name, x in self._block.items()}
+
+    def evaluate(self, predict: Predict, final: bool) -> Metrics:
+        metrics = score_samples(predict, self.task, self.held_out("test" if final else "validation"))
+        if final and (longer := self.task.stretched()):
+            metrics["stretched_accuracy"] = score_samples(predict, longer, longer.held_out("test"))["accuracy"]
+        return metrics
+
+
+class StoredTaskSource(TaskSource):
+    """The rows of a dataset that `tricore data` wrote."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        from datasets import load_dataset
+
+        super().__init__(recipe)
+        dataset, example = load_dataset(recipe.dataset, recipe.track), self.task.sample(1, 0)
+        row = dataset["train"][0]
+        same_length = len(row["input_ids"]) == example["input_ids"].shape[1]
+        if not same_length or self.tokenizer.decode(row["input_ids"]) != row["text"]:
+            raise ValueError(
+                f"The {recipe.track} rows of {recipe.dataset} are not samples of {self.task}. "
+                "Pass the --task options that they were exported with."
+            )
+        self.splits = dataset.with_format("torch", columns=list(example))
+
+    def training_block(self, index: int, count: int, device: torch.device) -> Samples:
+        stored = self.splits["train"]
+        rows = [shuffled_item(self.recipe.seed, index * count + i, len(stored)) for i in range(count)]
+        return {name: x.to(device) for name, x in stored[rows].items()}
+
+    def held_out(self, split: str) -> Samples:
+        return self.splits[split][:]
+
+
+def score_samples(predict: Predict, task: Task, samples: Samples) -> Metrics:
+    """A model's scores on samples of a task, and the floor on the same samples."""
+    ids, answers = samples["input_ids"], answers_of(samples)
+    losses, likeliest = predict({"input_ids": ids, "targets": shifted(ids)})
+    predictions = likeliest[shifted(samples["labels"]) != IGNORED_LABEL].view_as(answers)
+    metrics: Metrics = formulas.query_accuracy(predictions, answers)
+    metrics["floor"] = formulas.query_accuracy(task.guess(ids), answers)["accuracy"]
+    if "hot" in samples:
+        metrics |= formulas.mutation_scores(predictions, answers, samples["hot"], samples["earlier_values"])
+    if task.next_token_weight:
+        metrics |= formulas.perplexity(losses.double().numpy(), ids[:, 1:].numel())
+    return metrics
