@@ -14,5 +14,5 @@ OPERATORS = define_operators(
 def check_device(device: torch.device) -> None:
     if device.type != "cpu":
         raise RuntimeError("the Numba kernels run only on CPUs")
-    if numba.config.DISABLE_JIT:
+    if getattr(numba.config, "DISABLE_JIT", False):
         raise RuntimeError("NUMBA_DISABLE_JIT is set, and the Numba kernels cannot be interpreted")

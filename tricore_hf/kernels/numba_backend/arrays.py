@@ -11,9 +11,9 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.core.typing.templates import AttributeTemplate, infer_getattr
-from numba.extending import intrinsic, lower_builtin, lower_getattr, models, register_model, type_callable
+from numba.extending import lower_builtin, lower_getattr, models, register_model, type_callable
 
-from tricore_hf.kernels.numba_backend.vectors import INT32, INT64, VectorType, broadcast
+from tricore_hf.kernels.numba_backend.vectors import INT32, INT64, VectorType, broadcast, intrinsic
 
 Array = Any  # in annotations: a value of ArrayType
 CACHE_LINE = 64
@@ -48,7 +48,7 @@ def address(builder: Any, kind: ArrayType, array: Any, indices: list[Any]) -> An
         offset = builder.mul(offset, size, flags=["nsw"])
         if axis < len(indices):
             offset = builder.add(offset, indices[axis], flags=["nsw"])
-    return builder.gep(builder.extract_value(array, 0), [offset], inbounds=True)
+    return builder.gep(builder.extract_value(array, 0), [offset])
 
 
 def load(builder: Any, pointer: Any, lanes: int) -> Any:
@@ -72,7 +72,7 @@ def _item_address(context: Any, builder: Any, signature: Any, values: Any) -> An
     (kind, index_type), (array, index) = signature.args[:2], values[:2]
     pairs: Any = [(index, index_type)]
     if isinstance(index_type, types.BaseTuple):
-        pairs = zip(cgutils.unpack_tuple(builder, index), index_type, strict=True)
+        pairs = zip(cgutils.unpack_tuple(builder, index), signature.args[1], strict=True)
     return address(builder, kind, array, [context.cast(builder, x, source, types.int64) for x, source in pairs])
 
 
@@ -105,12 +105,15 @@ def _length(context: Any, builder: Any, signature: Any, values: Any) -> Any:
 class _ArrayAttributes(AttributeTemplate):
     key = ArrayType
 
-    def generic_resolve(self, array: ArrayType, name: str) -> Any:
-        if name == "lanes":  # the last size, as a compile-time constant
-            return types.literal(array.shape[-1])
-        if name == "shape":
-            return types.UniTuple(types.int64, len(array.shape))
-        return ArrayType(array.dtype, array.shape, not array.transposed) if name == "T" else None
+    def resolve_lanes(self, array: ArrayType) -> Any:
+        """The last size, as a compile-time constant."""
+        return types.literal(array.shape[-1])
+
+    def resolve_shape(self, array: ArrayType) -> Any:
+        return types.UniTuple(types.int64, len(array.shape))
+
+    def resolve_T(self, array: ArrayType) -> ArrayType:
+        return ArrayType(array.dtype, array.shape, not array.transposed)
 
 
 lower_getattr(ArrayType, "lanes")(lambda context, builder, kind, array: INT64(kind.shape[-1]))

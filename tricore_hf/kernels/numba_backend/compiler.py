@@ -14,11 +14,10 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.core.registry import cpu_target
-from numba.extending import intrinsic
 
 from tricore_hf import ops_tricore
 from tricore_hf.kernels.numba_backend.arrays import ArrayType, make_array
-from tricore_hf.kernels.numba_backend.vectors import INT32, INT64
+from tricore_hf.kernels.numba_backend.vectors import INT32, INT64, intrinsic
 
 Parameters = tuple[tuple[str, Any], ...]  # names and Numba types
 

@@ -10,10 +10,11 @@ import array
 import functools
 import math
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import torch
 from numba import types
+from numba.core.compiler_lock import global_compiler_lock
 from torch import Tensor
 
 from tricore_hf.kernels.numba_backend.arrays import Array, ArrayType
@@ -22,6 +23,7 @@ from tricore_hf.kernels.numba_backend.threads import run_on_threads
 from tricore_hf.kernels.numba_backend.vectors import jitted
 
 Events = Annotated[Array, "batch length", torch.uint8]
+CPU = torch.device("cpu")
 NUMBA_TYPES = {torch.float32: types.float32, torch.float64: types.float64, torch.uint8: types.uint8}
 
 
@@ -30,27 +32,40 @@ def _nothing() -> None:
     pass
 
 
+class _Slot(NamedTuple):
+    """One argument's place in the block. An int has no dtype."""
+
+    name: str
+    position: int
+    dtype: torch.dtype | None
+    shape: list[int]
+    elements: int
+
+
 @functools.lru_cache(maxsize=256)
 def _prepare(
     run: Callable[..., None], finish: Callable[..., None], dtype: torch.dtype, **sizes: int
-) -> tuple[Any, array.array, list[tuple[str, int, Any, Any]]]:
-    """The compiled kernel, a block with the sizes filled in, and each argument's name, slot, dtype and shape."""
+) -> tuple[Any, array.array, list[_Slot]]:
+    """The compiled kernel, a block with the sizes filled in, and the slots of its arguments."""
     if dtype not in (torch.float32, torch.float64):
         raise TypeError(f"The state must be float32 or float64, not {dtype}.")
     block = array.array("q", [0] * len(HEADER))
     parameters, slots = [], []
-    for name, annotation in list(run.__annotations__.items())[2:-1]:
-        kind, element, shape = types.int64, None, []
+    for name, annotation in list(run.__annotations__.items())[2:-1]:  # all but task, worker and the result
+        kind: Any = types.int64
+        element: Any = None
+        shape = []
         if annotation is not int:
-            layout, element, *_ = *annotation.__metadata__, dtype
-            axes = layout.split()
+            layout, *own_dtype = annotation.__metadata__
+            axes, element = layout.split(), own_dtype[0] if own_dtype else dtype
             shape = [int(axis) if axis.isdigit() else sizes[axis] for axis in axes]
             compiled_in = tuple(None if axis.islower() else size for axis, size in zip(axes, shape, strict=True))
             kind = ArrayType(NUMBA_TYPES[element], compiled_in)
         parameters.append((name, kind))
-        slots.append((name, len(block), element, shape))
+        slots.append(_Slot(name, len(block), element, shape, math.prod(shape)))
         block.extend([0, *shape])
-    return compile_kernel(run, finish, tuple(parameters)), block, slots
+    with global_compiler_lock:
+        return compile_kernel(run, finish, tuple(parameters)), block, slots
 
 
 def launch(
@@ -68,22 +83,22 @@ def launch(
     The kernel's arguments are the inputs, then the outputs, then any scratch arrays, which are allocated here.
     """
     function, template, slots = _prepare(run, finish, dtype, **sizes)
-    block, copies = template[:], []
+    block, arguments, copies = template[:], inputs + outputs, []
     block[TASK_COUNT] = tasks
-    arguments = inputs + outputs
-    arguments += tuple(torch.empty(shape, dtype=dtype, device="cpu") for *_, shape in slots[len(arguments) :])
-    for position, (argument, (name, slot, element, shape)) in enumerate(zip(arguments, slots, strict=True)):
+    for slot in slots[len(arguments) :]:
+        arguments += (torch.empty(slot.elements, dtype=dtype, device=CPU),)
+    for argument, (name, position, element, shape, elements) in zip(arguments, slots, strict=True):
         if element is None:
-            block[slot] = argument
+            block[position] = argument
             continue
-        if argument.numel() != math.prod(shape) or not argument.is_cpu:
+        if argument.numel() != elements or not argument.is_cpu:
             raise ValueError(f"{name} is {list(argument.shape)} on {argument.device}, and must be {shape} on the CPU.")
         if argument.dtype is not element:
-            is_output = position >= len(inputs)
+            is_output = position >= slots[len(inputs)].position
             copy = torch.empty_like(argument, dtype=element) if is_output else argument.to(element)
             copies.append((argument, copy, is_output))
             argument = copy
-        block[slot] = argument.data_ptr()
+        block[position] = argument.data_ptr()
     if not tasks:  # an empty batch: sums over it are zero
         for output in outputs:
             output.zero_()

@@ -10,7 +10,7 @@ from tricore_hf.kernels.numba_backend.memory_chunks import CHUNK
 from tricore_hf.kernels.numba_backend.threads import thread_count
 
 LONGEST_STEPPED_ROW = 3
-# Rows share one gradient of the hops in groups. The grouping fixes the order of sums, so it must not follow the threads.
+# Rows share one gradient of the hops in groups. That fixes the order of sums, so it must not follow the threads.
 FEWEST_BACKWARD_TASKS = 32
 TOKENS_PER_GROUP = 1024
 

@@ -26,7 +26,7 @@ from tricore_hf.kernels.numba_backend.memory_chunks import (
     State,
 )
 from tricore_hf.kernels.numba_backend.tiles import multiply, multiply_add, transpose
-from tricore_hf.kernels.numba_backend.vectors import Vector, jitted, total, zeros
+from tricore_hf.kernels.numba_backend.vectors import Vector, inlined, jitted, total, zeros
 
 LogDecayShares = Annotated[Array, "groups heads 1"]
 HopsShares = Annotated[Array, "groups hops heads SIZE SIZE"]
@@ -41,7 +41,7 @@ class Writes(NamedTuple):
     updates: Array
 
 
-@jitted
+@inlined
 def _dot(left: Array, right: Array) -> Vector:
     """The sum over the rows of left ⊙ right."""
     result = zeros(left, left.lanes)

@@ -9,7 +9,16 @@ from typing import Annotated, NamedTuple
 
 from tricore_hf.kernels.numba_backend.arrays import Array, prefetch, tile
 from tricore_hf.kernels.numba_backend.tiles import multiply, multiply_add, transpose
-from tricore_hf.kernels.numba_backend.vectors import Vector, exp, inverse_norm, jitted, lane_numbers, where, zeros
+from tricore_hf.kernels.numba_backend.vectors import (
+    Vector,
+    exp,
+    inlined,
+    inverse_norm,
+    jitted,
+    lane_numbers,
+    where,
+    zeros,
+)
 from tricore_hf.ops_tricore import PAD, START
 
 CHUNK = 16
@@ -47,7 +56,7 @@ class Decays(NamedTuple):
     reach_before: Array  # and before token i; 0 for j ≥ i
 
 
-@jitted
+@inlined
 def span_of(events: Array, row: int, chunk: int, head: int) -> Span:
     return Span(row, chunk * CHUNK, min(CHUNK, events.shape[1] - chunk * CHUNK), head)
 
@@ -77,7 +86,7 @@ def store_rows(tensor: Array, rows: Array, span: Span, next_step: int) -> None:
         prefetch(tensor, (row, start + i + next_step * CHUNK, head))
 
 
-@jitted
+@inlined
 def load_lanes(tensor: Array, span: Span, column: int) -> Vector:
     """A chunk of tensor[row, :, column], with a token in each lane."""
     lanes = zeros(tensor, CHUNK)

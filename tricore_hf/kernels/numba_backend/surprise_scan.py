@@ -9,7 +9,7 @@ from torch import Tensor
 from tricore_hf.kernels.numba_backend.arrays import Array
 from tricore_hf.kernels.numba_backend.launch import Events, launch
 from tricore_hf.kernels.numba_backend.threads import thread_count
-from tricore_hf.kernels.numba_backend.vectors import Vector, absolute, jitted, sigmoid, total, where, zeros
+from tricore_hf.kernels.numba_backend.vectors import Vector, absolute, inlined, jitted, sigmoid, total, where, zeros
 from tricore_hf.ops_tricore import PAD, START
 
 Inputs = Annotated[Array, "batch length 2 blocks LANES"]
@@ -23,7 +23,7 @@ IDEAL_LANES = 64  # enough independent registers to hide the latency of the recu
 WORK_PER_CHANNEL = 50
 
 
-@jitted
+@inlined
 def _gate(logit: Vector, difference: Vector, gated: int) -> Vector:
     return where(gated != 0, sigmoid(logit + absolute(difference)), 0.5)
 

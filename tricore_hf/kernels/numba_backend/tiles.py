@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
 from tricore_hf.kernels.numba_backend.arrays import address, load, store
-from tricore_hf.kernels.numba_backend.vectors import CONTRACT, INT64, VectorType, broadcast, shuffle
+from tricore_hf.kernels.numba_backend.vectors import CONTRACT, INT64, VectorType, broadcast, intrinsic, shuffle
 
 
 def _registers(context: Any, dtype: Any) -> tuple[int, int]:
@@ -21,8 +21,20 @@ def _registers(context: Any, dtype: Any) -> tuple[int, int]:
 def _blocks(builder: Any, size: int, step: int) -> Iterator[tuple[Any, int]]:
     """Yields (start, size) once inside an emitted loop over the whole blocks, and once for what is left."""
     if size >= step:
-        with cgutils.for_range(builder, INT64(size // step)) as loop:
-            yield builder.mul(loop.index, INT64(step)), step
+        before, body, after = builder.block, builder.append_basic_block(), builder.append_basic_block()
+        builder.branch(body)
+        builder.position_at_end(body)
+        start = builder.phi(INT64)
+        yield start, step
+        following = builder.add(start, INT64(step), flags=["nsw"])
+        start.add_incoming(INT64(0), before)
+        start.add_incoming(following, builder.block)
+        latch = builder.cbranch(builder.icmp_signed("<=", following, INT64(size - step)), body, after)
+        # A block is as large as the registers allow. Unrolling further only slows compilation.
+        loop = ir.MDValue(builder.module, [], name=str(len(builder.module.metadata)))
+        loop.operands = loop, builder.module.add_metadata(["llvm.loop.unroll.disable"])
+        latch.set_metadata("llvm.loop", loop)
+        builder.position_at_end(after)
     if size % step:
         yield INT64(size - size % step), size % step
 
@@ -57,7 +69,8 @@ def _emit_product(context: Any, builder: Any, signature: Any, values: Any) -> No
 def _check_product(out: Any, left: Any, right: Any) -> None:
     rows, depth = left.shape[:: -1 if left.transposed else 1]
     assert (out.shape, depth) == ((rows, right.shape[1]), right.shape[0])
-    assert not (out.transposed or right.transposed)
+    assert not out.transposed
+    assert not right.transposed
 
 
 @intrinsic

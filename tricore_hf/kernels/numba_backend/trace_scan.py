@@ -7,10 +7,10 @@ from typing import Annotated, Any
 
 from torch import Tensor
 
-from tricore_hf.kernels.numba_backend.arrays import Array
+from tricore_hf.kernels.numba_backend.arrays import Array, prefetch
 from tricore_hf.kernels.numba_backend.launch import Events, launch
 from tricore_hf.kernels.numba_backend.threads import thread_count
-from tricore_hf.kernels.numba_backend.vectors import Vector, jitted, total, unit, where
+from tricore_hf.kernels.numba_backend.vectors import Vector, inlined, jitted, total, unit, where
 from tricore_hf.ops_tricore import OFFSET_SCALE, PAD, RESET_TRACE, START
 
 Addresses = Annotated[Array, "batch length 4 heads SIZE"]
@@ -18,18 +18,20 @@ Gate = Annotated[Array, "batch length heads"]
 State = Annotated[Array, "batch heads SIZE"]
 PerToken = Annotated[Array, "batch length heads SIZE"]
 
-BASE, QUERY, KEY, VALUE = range(4)
+ROLES = 4
+BASE, QUERY, KEY, VALUE = range(ROLES)
+LOOKAHEAD = 4  # tokens; the hardware loses track of this many strided streams
 WORK_PER_CHANNEL = 50
 
 
-@jitted
+@inlined
 def _share(task: int, groups: int, heads: int) -> tuple[int, int, int]:
     """A task's row, and the bounds of its heads."""
     group = task % groups
     return task // groups, group * heads // groups, (group + 1) * heads // groups
 
 
-@jitted
+@inlined
 def _unit_grad(grad: Vector, result: Vector, scale: Vector) -> Vector:
     return (grad - result * total(grad * result)) * scale
 
@@ -54,6 +56,10 @@ def _forward(
     for t in range(events.shape[1]):
         token, event = addresses[row, t], events[row, t]
         for head in range(first_head, stop_head):
+            for role in range(ROLES):
+                prefetch(addresses, (row, t + LOOKAHEAD, role, head))
+            for tensor in write_keys, values, read_keys:
+                prefetch(tensor, (row, t + LOOKAHEAD, head))
             trace, opening = where(event & START != 0, 0, last_state[row, head]), gate[row, t, head]
             base = unit(token[BASE, head])[0]
             query = unit(base + OFFSET_SCALE * token[QUERY, head])[0]
@@ -90,6 +96,11 @@ def _backward(
     for t in range(events.shape[1] - 1, -1, -1):
         token, token_grad, event = addresses[row, t], addresses_grad[row, t], events[row, t]
         for head in range(first_head, stop_head):
+            for role in range(ROLES):
+                prefetch(addresses, (row, t - LOOKAHEAD, role, head))
+                prefetch(addresses_grad, (row, t - LOOKAHEAD, role, head))
+            for tensor in write_keys, write_keys_grad, values_grad, read_keys_grad:
+                prefetch(tensor, (row, t - LOOKAHEAD, head))
             trace, opening = write_keys[row, t, head], gate[row, t, head]
             base, base_scale = unit(token[BASE, head])
             query, query_scale = unit(base + OFFSET_SCALE * token[QUERY, head])

@@ -10,9 +10,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
-from numba.extending import intrinsic, lower_builtin, models, register_jitable, register_model, type_callable
+from numba.extending import lower_builtin, models, register_jitable, register_model, type_callable
 
 from tricore_hf.ops_tricore import UNIT_EPS
 
@@ -21,7 +21,11 @@ INT32, INT64 = ir.IntType(32), ir.IntType(64)
 # Fused multiply-adds are the only liberty taken, so NaN, infinities and the order of sums stay as written.
 CONTRACT = ("contract",)
 
-jitted: Any = register_jitable(forceinline=True, error_model="numpy", no_cfunc_wrapper=True, _nrt=False)
+intrinsic: Any = extending.intrinsic  # its own annotation makes callers pass the first argument
+# Decorators for kernels and their helpers. Inlining the large ones would only slow compilation.
+_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
+jitted: Any = register_jitable(**_OPTIONS)
+inlined: Any = register_jitable(**_OPTIONS, forceinline=True)
 
 
 class VectorType(types.Type):
@@ -169,18 +173,18 @@ def exp(_: Any, x: Any) -> Any:
     return x(x), emit
 
 
-@jitted
+@inlined
 def sigmoid(x: Vector) -> Vector:
     return 1 / (1 + exp(-1 * x))
 
 
-@jitted
+@inlined
 def inverse_norm(squared_norm: Vector) -> Vector:
     """The factor that `unit` scales by."""
     return where(squared_norm <= UNIT_EPS * UNIT_EPS, 0, 1 / sqrt(squared_norm))
 
 
-@jitted
+@inlined
 def unit(x: Vector) -> tuple[Vector, Vector]:
     """unit(x), and the factor that it was scaled by."""
     scale = inverse_norm(total(x * x))
