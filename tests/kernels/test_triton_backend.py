@@ -67,7 +67,9 @@ def test_tiny_fp16_reads_keep_their_direction():
     call = random_call("memory", 1, 20, heads=1, dtype=torch.float16)
     tiny = call.with_tensors(rate=1e-7 * call.tensors["rate"], state=1e-7 * call.tensors["state"]).to(GPU)
     actual, cotangents = outputs_and_gradients(run, tiny)
-    expected, _ = outputs_and_gradients(lambda x: oracle.memory(*x.arguments), tiny.map(torch.Tensor.double), cotangents)
+    expected, _ = outputs_and_gradients(
+        lambda x: oracle.memory(*x.arguments), tiny.map(torch.Tensor.double), cotangents
+    )
     for name in ("gradient of rate", "gradient of state"):
         assert relative_error(actual[name], expected[name]) <= TOLERANCE[torch.float16]
 

@@ -13,8 +13,6 @@ from tests.kernels.cases import outputs_and_gradients, random_call
 
 triton = pytest.importorskip("triton")
 
-SMALLEST_SHARED_MEMORY = 99 * 1024  # a block's limit at compute capability 8.6 and 8.9
-
 
 class AbsentGpu:
     """As much of a Triton driver as compiling takes."""
@@ -34,7 +32,7 @@ class AbsentGpu:
 
 def compile_kernels(capability, calls):
     """The kernels that these calls launch, forward and backward. It spoils Triton for the rest of the process."""
-    from tricore_hf.kernels.triton_backend import OPERATORS
+    from tricore_hf.kernels.triton_backend import OPERATORS, memory
 
     compiled = {}
 
@@ -46,6 +44,7 @@ def compile_kernels(capability, calls):
         return build
 
     triton.runtime.driver.set_active(AbsentGpu(capability))
+    memory.largest_head = lambda *_: 128
     triton.JITFunction.__getitem__ = compile_only
     for call in calls:
         outputs_and_gradients(lambda call: getattr(OPERATORS, call.operator)(*call.arguments), call)
@@ -73,13 +72,13 @@ def test_every_kernel_compiles_for_sm_90():
 
 
 @pytest.mark.gpu  # only because it takes minutes on a small machine
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
-def test_the_largest_heads_fit_the_smallest_shared_memory(dtype):
-    from tricore_hf.kernels.triton_backend.memory import LARGEST_HEAD
-
-    call = {"operator": "memory", "size": LARGEST_HEAD[getattr(torch, dtype)], "dtype": dtype}
-    kernels = shared_memory_of_kernels(86, call)
-    assert max(size for _, size in kernels) <= SMALLEST_SHARED_MEMORY, kernels
+@pytest.mark.parametrize(
+    ("capability", "limit_kb", "size", "dtype"),
+    [(80, 163, 128, "bfloat16"), (86, 99, 64, "bfloat16"), (86, 99, 64, "float16"), (86, 99, 64, "float32")],
+)
+def test_the_largest_heads_fit_the_shared_memory_of_older_gpus(capability, limit_kb, size, dtype):
+    kernels = shared_memory_of_kernels(capability, {"operator": "memory", "size": size, "dtype": dtype})
+    assert max(shared for _, shared in kernels) <= limit_kb * 1024, kernels
 
 
 if __name__ == "__main__":

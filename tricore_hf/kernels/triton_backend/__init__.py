@@ -12,8 +12,8 @@ _FUSED = define_operators("triton", surprise.KERNEL, trace.KERNEL, memory.KERNEL
 
 
 def _memory(write_keys: Tensor, *arguments: Tensor | bool) -> tuple[Tensor, ...]:
-    operators = _FUSED if memory.supports(write_keys) else ops_tricore.TORCH_OPERATORS
-    return operators.memory(write_keys, *arguments)
+    fits = write_keys.shape[-1] <= memory.largest_head(write_keys.dtype, write_keys.device)
+    return (_FUSED if fits else ops_tricore.TORCH_OPERATORS).memory(write_keys, *arguments)
 
 
 OPERATORS = _FUSED._replace(memory=_memory)

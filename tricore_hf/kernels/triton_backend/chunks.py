@@ -28,7 +28,7 @@ class Form:
 
 @triton.jit
 def locate(index, length, FORM: tl.constexpr):
-    """For the index-th of [batch, chunks, heads]: its head, its first token, and how many tokens are left in its row."""
+    """For the index-th of [batch, chunks, heads]: its head, its first token, and how many tokens its row has left."""
     chunks = tl.cdiv(length, FORM.chunk)
     row, position = index // FORM.heads // chunks, index // FORM.heads % chunks * FORM.chunk
     return index % FORM.heads, row.to(tl.int64) * length + position, length - position

@@ -20,7 +20,7 @@ SQUARED_UNIT_EPS = tl.constexpr(ops_tricore.UNIT_EPS**2)
 def launch(kernel: Any, programs: int, device: torch.device, *arguments: Any, **options: Any) -> None:
     """Grids have one axis, because CUDA allows only 65,535 programs along the others."""
     with torch.cuda.device(device if device.type == "cuda" else -1):
-        kernel[(programs,)](*arguments, **options)
+        kernel[(programs,)](*arguments, enable_fp_fusion=True, **options)
 
 
 @triton.jit

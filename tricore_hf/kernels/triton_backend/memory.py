@@ -15,15 +15,20 @@ from tricore_hf.kernels.triton_backend import memory_read, memory_step, memory_w
 from tricore_hf.kernels.triton_backend.chunks import Form
 from tricore_hf.kernels.triton_backend.common import launch
 
-# What fits the 99 KB of shared memory that every GPU since Ampere has.
-LARGEST_HEAD = {torch.bfloat16: 128, torch.float16: 64, torch.float32: 64}
+# Heads of up to 64 fit the 99 KB of shared memory that every GPU since Ampere has. In bf16, 128 fit into this much.
+SHARED_MEMORY_FOR_LARGE_HEADS = 163 * 1024
 READ_BACKWARD_PROGRAMS = 1056
-CHUNKS = {True: 64, False: 32}
+CHUNKS = {True: 64, False: 32, 2: 64}
 OPTIONS: dict[str, dict[str, int]] = {}
 
 
-def supports(write_keys: Tensor) -> bool:
-    return write_keys.shape[-1] <= LARGEST_HEAD.get(write_keys.dtype, 0)
+@torch.compiler.assume_constant_result
+def largest_head(dtype: torch.dtype, device: torch.device) -> int:
+    """The largest head size that the kernels take, or 0 if they do not take this dtype."""
+    if dtype == torch.bfloat16 and device.type == "cuda":
+        properties: Any = torch.cuda.get_device_properties(device)
+        return 128 if properties.shared_memory_per_block_optin >= SHARED_MEMORY_FOR_LARGE_HEADS else 64
+    return 0 if dtype == torch.float64 else 64
 
 
 class _Chunks:
@@ -35,7 +40,7 @@ class _Chunks:
         narrow = write_keys.dtype == torch.bfloat16
         block = max(16, triton.next_power_of_2(size))
         chunk = CHUNKS[narrow]
-        self.form = Form(heads, size, len(hops), delta, narrow, chunk, block, min(block, chunk))
+        self.form = Form(heads, size, len(hops), delta, narrow, chunk, block, min(block, chunk, CHUNKS[2]))
         self.count = self.batch * triton.cdiv(self.length, chunk) * heads
         self.stripe_count = self.batch * heads * (block // self.form.value_block)
         self.device, self.tile_dtype = write_keys.device, torch.bfloat16 if narrow else torch.float32

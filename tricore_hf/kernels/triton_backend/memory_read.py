@@ -148,7 +148,8 @@ def read_backward(
     """
     CHUNK: tl.constexpr = FORM.chunk
     BLOCK: tl.constexpr = FORM.block
-    for index in range(tl.program_id(0), chunk_count, tl.num_programs(0)):
+    # Hoisting the tiles' addresses out of this loop would spill registers.
+    for index in tl.range(tl.program_id(0), chunk_count, tl.num_programs(0), disable_licm=True):
         place = locate(index, length, FORM)
         head = place[0]
         first_query = load_tokens(read_keys, place, FORM)

@@ -2,7 +2,7 @@
 
 Token i of a chunk adds U[i] ⊗ P[i] to F, where P holds the write keys and (I + A)·U = η·(V − carry·P·F₀ᵀ). `prepare`
 inverts I + A for all chunks at once, and `advance` then goes through a row's chunks in order. It works on transposes,
-which keeps each result in registers as the left operand of the next product. Buffers of updates hold Uᵀ for that reason.
+which keeps each result in registers as the left operand of the next product. That is why buffers of updates hold Uᵀ.
 """
 
 import triton

@@ -8,7 +8,7 @@ nothing, the later ones return at once.
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, no_type_check
 
 import torch
 import triton
@@ -29,10 +29,12 @@ AGREEMENT = 8
 class Recurrence:
     """One token's work on a tile of [lanes, channels], where a lane is one head of one row.
 
+    `place` says where the tile is: the token's index in [B, T], the head, the channel, whether that channel exists,
+    whether the token does, its position in the row, and the channel's index in the state.
     load(tensors, place, FORM) returns what the token needs from memory. It must not compute with it: the loads of
     `unroll` tokens are issued together, and the first use of a value waits for it.
-    step(tensors, loaded, event, state, parameter, place, FORM, WRITES) stores the token's outputs if WRITES, and returns
-    the next state and the token's term in the parameter's gradient.
+    step(tensors, loaded, event, state, parameter, place, FORM, WRITES) stores the token's outputs if WRITES, and
+    returns the next state and the token's term in the parameter's gradient.
     """
 
     load: Any
@@ -63,6 +65,7 @@ def _agree(first, second, TOLERANCE: tl.constexpr, COUPLED: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["batch", "length", "segment_length", "skipped", "span", "sweep"])
+@no_type_check
 def _sweep(
     tensors,
     events,
@@ -90,9 +93,8 @@ def _sweep(
     UNROLL: tl.constexpr,
 ):
     """Each lane goes through `span` segments in order, leaving out the first `skipped` tokens of each."""
-    if sweep > 1:
-        if tl.load(last_busy_sweep) < sweep - 1:
-            return
+    if tl.load(last_busy_sweep, sweep > 1, sweep) < sweep - 1:
+        return
     segments = tl.cdiv(length, segment_length)
     lane = tl.program_id(0) * LANES + tl.arange(0, LANES)[:, None]
     head, row = lane % FORM.heads, (lane // FORM.heads % batch).to(tl.int64)
