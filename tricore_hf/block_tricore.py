@@ -10,8 +10,9 @@ from transformers import initialization as init
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from .backends_tricore import operators_for
-from .cache_tricore import LayerState, layer_state_shapes
+from .cache_tricore import layer_state_shapes
 from .configuration_tricore import TriCoreConfig
+from .ops_tricore import TORCH_OPERATORS
 
 GATE_GAIN = 8.0
 SMALL_INIT_STD = 0.02
@@ -94,17 +95,22 @@ class TriCoreBlock(GradientCheckpointingLayer):
         p: Tensor | None = None,
         events: Tensor | None = None,
         gate_bias: Tensor | None = None,
-    ) -> tuple[Tensor, LayerState, Gates]:
+    ) -> tuple[Tensor, ...]:
         """
         Args:
             hidden_states: [B, T, D].
             h, fast, p: The state, zero by default. They are separate so that gradient checkpointing sees them.
             events: The pads, document starts and trace resets, as in `ops_tricore`. None by default.
             gate_bias: [B, T, H, 2], what the token ids add to the logits of the write and trace gates.
+
+        Returns:
+            The hidden states, h, F, p and the fields of `Gates`. The tuple is flat because reentrant checkpointing
+            silently drops the gradients of nested outputs.
         """
         config, (batch, length, _) = self.config, hidden_states.shape
         device, exact = hidden_states.device, torch.promote_types(hidden_states.dtype, torch.float32)
-        operators = operators_for(device)
+        # For one token, a compiler does better by fusing the plain definitions than by calling three kernels.
+        operators = TORCH_OPERATORS if torch.compiler.is_compiling() and length == 1 else operators_for(device)
         h, fast, p = (
             torch.zeros(shape, device=device, dtype=exact) if x is None else x.to(device, exact)
             for x, shape in zip((h, fast, p), layer_state_shapes(config, batch), strict=True)
@@ -142,7 +148,7 @@ class TriCoreBlock(GradientCheckpointingLayer):
 
         if config.enable_adaptive_loop:
             z = torch.addcmul(z, surprise[..., None].to(z.dtype), self.mlp(self.mlp_norm(z)))
-        return hidden_states + self.output_norm(z), LayerState(h, fast, p), gates
+        return hidden_states + self.output_norm(z), h, fast, p, *gates
 
     def _gates(self, u: Tensor, surprise: Tensor, gate_bias: Tensor | None) -> Gates:
         config, exact = self.config, surprise.dtype

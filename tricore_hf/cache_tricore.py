@@ -27,13 +27,19 @@ def layer_state_shapes(config: TriCoreConfig, batch_size: int) -> tuple[tuple[in
     return (batch_size, config.hidden_size), (*trace, config.head_dim), trace
 
 
-def token_checksum(ids: Tensor, earlier: Tensor | None = None) -> Tensor:
-    """A rolling hash of each row, modulo 2⁶⁴, that does not depend on how the row was split into calls."""
-    if earlier is not None and ids.shape[1] == 1:
-        return torch.add(ids[:, 0], earlier, alpha=_CHECKSUM_BASE)
-    terms = ids.long() if earlier is None else torch.cat([earlier[:, None], ids], 1)
-    factors = torch.where(torch.arange(terms.shape[1], device=ids.device) > 0, _CHECKSUM_BASE, 1)
-    return (terms * factors.cumprod(0).flip(0)).sum(1)
+def token_checksum(ids: Tensor, attention_mask: Tensor | None = None, earlier: Tensor | None = None) -> Tensor:
+    """A rolling hash of each row's unmasked ids, modulo 2⁶⁴, that does not depend on how the row was split into calls.
+
+    The last columns of `attention_mask` belong to `ids`.
+    """
+    length, terms = ids.shape[1], ids.long() + 1  # or leading zeros would leave no mark
+    if attention_mask is None and earlier is not None and length == 1:
+        return torch.add(terms[:, 0], earlier, alpha=_CHECKSUM_BASE)
+    if attention_mask is not None:
+        terms = terms * (attention_mask[:, -length:].to(ids.device) != 0)
+    powers = torch.where(terms > 0, _CHECKSUM_BASE, 1).flip(1).cumprod(1).flip(1)
+    checksum = terms[:, -1] + (terms[:, :-1] * powers[:, 1:]).sum(1)
+    return checksum if earlier is None else checksum + earlier * powers[:, 0]
 
 
 class TriCoreCache(Cache):
@@ -88,12 +94,15 @@ class TriCoreCache(Cache):
                 found = tuple(tuple(x.shape) for x in (h, fast, p))
                 raise ValueError(f"The cache holds h, F and p of shapes {found}, and this model needs {expected}.")
 
-    def advance(self, states: Sequence[Sequence[Tensor]], length: int, ids: Tensor | None) -> None:
+    def advance(
+        self, states: Sequence[Sequence[Tensor]], length: int, ids: Tensor | None, attention_mask: Tensor | None = None
+    ) -> None:
         """Take the states that follow `length` more tokens."""
         if ids is None or (self.states and self.checksum is None):
             self.checksum = None
         else:
-            self.checksum = token_checksum(ids, None if self.checksum is None else self.checksum.to(ids.device))
+            earlier = None if self.checksum is None else self.checksum.to(ids.device)
+            self.checksum = token_checksum(ids, attention_mask, earlier)
         self.states = [LayerState(*state) for state in states]
         self.seen_tokens += length
 
@@ -107,10 +116,10 @@ class TriCoreCache(Cache):
         copy._apply(Tensor.detach)
         return copy
 
-    def batch_select_indices(self, indices: Tensor) -> None:
-        self._apply(lambda x: x[indices.to(x.device)])
+    def batch_select_indices(self, indices: Tensor | Sequence[int]) -> None:
+        self._apply(lambda x: x[torch.as_tensor(indices, device=x.device)])
 
-    def reorder_cache(self, beam_idx: Tensor) -> None:  # type: ignore[override]
+    def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
@@ -149,7 +158,7 @@ class TriCoreCache(Cache):
                 check_format_version(int(metadata["format_version"]), f"The state file {path}")
                 # Cloned, because the library maps the file, which may be replaced while the state is in use.
                 tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-        except SafetensorError as error:
-            raise ValueError(f"The state file {path} is truncated or damaged: {error}") from error
-        states = [[tensors[f"{i}.{name}"] for name in LayerState._fields] for i in range(int(metadata["layers"]))]
-        return cls(states, int(metadata["seen_tokens"]), tensors.get("checksum"))
+            states = [[tensors[f"{i}.{name}"] for name in LayerState._fields] for i in range(int(metadata["layers"]))]
+            return cls(states, int(metadata["seen_tokens"]), tensors.get("checksum"))
+        except (SafetensorError, KeyError) as error:
+            raise ValueError(f"The state file {path} is truncated or damaged: {error!r}") from error

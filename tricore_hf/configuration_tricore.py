@@ -119,5 +119,9 @@ class TriCoreConfig(PreTrainedConfig):
         return [float(x) for x in values] if isinstance(values, list) else [float(values)] * self.num_heads
 
     @property
+    def role_token_ids(self) -> set[int]:
+        return {token for name in ROLE_FIELDS for token in getattr(self, name)}
+
+    @property
     def has_roles(self) -> bool:
-        return any(getattr(self, name) for name in ROLE_FIELDS)
+        return bool(self.role_token_ids)

@@ -12,19 +12,23 @@ from .configuration_tricore import TriCoreConfig
 from .inputs_tricore import CACHE_NAME, check_token_ids, pick_cache
 
 
+def _has_read_start_of(cache: TriCoreCache, prompt: Tensor, attention_mask: Tensor | None) -> bool:
+    seen = cache.seen_tokens
+    checksum = token_checksum(prompt[:, :seen], None if attention_mask is None else attention_mask[:, :seen])
+    return cache.checksum is not None and torch.equal(checksum.cpu(), cache.checksum.cpu())
+
+
 def _check_continuation(cache: TriCoreCache, prompt: Tensor, attention_mask: Tensor | None) -> None:
     """Refuse every prompt from which Transformers would silently drop tokens, or feed some twice."""
-    seen, length = cache.seen_tokens, prompt.shape[1]
-    if attention_mask is not None and attention_mask.shape[1] == seen + length:
+    seen, (batch, length) = cache.seen_tokens, prompt.shape
+    if attention_mask is not None and attention_mask.shape == (batch, seen + length):
         return  # the prompt holds only new tokens
-    if attention_mask is not None and attention_mask.shape[1] != length:
-        problem = f"attention_mask has {attention_mask.shape[1]} columns for {length} tokens"
+    if attention_mask is not None and attention_mask.shape != prompt.shape:
+        problem = f"attention_mask has the shape {list(attention_mask.shape)} for {length} tokens"
     elif length <= seen:
         problem = f"the prompt has only {length}"
-    elif prompt.ndim == 2 and (
-        cache.checksum is None or not torch.equal(token_checksum(prompt[:, :seen]).cpu(), cache.checksum.cpu())
-    ):
-        problem = "the prompt does not start with them"
+    elif not _has_read_start_of(cache, prompt, attention_mask):
+        problem = "the prompt does not start with them, masked as they were when read"
     else:
         return
     raise ValueError(
@@ -44,24 +48,43 @@ class TriCoreGenerationMixin(GenerationMixin):
         GenerationMode.BEAM_SAMPLE,
     )
 
-    def generate(self, inputs: Tensor | None = None, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def generate(self, inputs: Tensor | None = None, *args: Any, **kwargs: Any) -> Any:
         """Transformers' `generate`, after checking that a given cache and prompt belong together."""
         prompt = kwargs.get("input_ids") if inputs is None else inputs
-        if kwargs.get("inputs_embeds") is not None:
-            prompt = kwargs["inputs_embeds"]
-        elif prompt is not None:
+        if prompt is not None:
             check_token_ids(prompt, self.config.vocab_size, may_sync=True)
         cache = pick_cache(kwargs.pop("past_key_values", None), kwargs.pop("cache", None))
-        if cache is not None:
+        if cache is not None and cache.seen_tokens:
+            if kwargs.get("inputs_embeds") is not None:  # nothing would tell whether they have been read already
+                raise ValueError("generate() cannot continue a cache with inputs_embeds. Feed them to the model first.")
             if prompt is None:
                 raise ValueError("generate() needs a prompt to continue from a cache.")
             cache.check_fits(self.config, len(prompt))
-            if cache.seen_tokens:
-                _check_continuation(cache, prompt, kwargs.get("attention_mask"))
-                if prompt.ndim == 3 and kwargs.get("attention_mask", prompt).shape[1] != prompt.shape[1]:
-                    raise ValueError("With a cache, inputs_embeds must start with the tokens that it has read.")
+            _check_continuation(cache, prompt, kwargs.get("attention_mask"))
+        if cache is not None:
             kwargs[CACHE_NAME] = cache
-        return super().generate(inputs, *args, **kwargs)  # type: ignore[misc]
+        return super().generate(inputs, *args, **kwargs)
+
+    def prepare_inputs_for_generation(
+        self, input_ids: Tensor, *args: Any, inputs_embeds: Tensor | None = None, **kwargs: Any
+    ) -> dict[str, Any]:
+        """Transformers drops ids that are given beside embeddings, and the token roles need them."""
+        inputs = super().prepare_inputs_for_generation(input_ids, *args, inputs_embeds=inputs_embeds, **kwargs)
+        embeddings = inputs.get("inputs_embeds")
+        if embeddings is not None and input_ids.shape == embeddings.shape[:2]:
+            inputs["input_ids"] = input_ids.to(embeddings.device)
+        return inputs
+
+    def _prepare_attention_mask_for_generation(
+        self, inputs_tensor: Tensor, generation_config: GenerationConfig, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        mask = super()._prepare_attention_mask_for_generation(inputs_tensor, generation_config, *args, **kwargs)
+        if generation_config.pad_token_id in self.config.role_token_ids and not mask.all():
+            raise ValueError(
+                f"pad_token_id {generation_config.pad_token_id} has a role, and generate() would hide that token as "
+                "padding. Pass an attention_mask, or choose a pad token without a role."
+            )
+        return mask
 
     @classmethod
     def _supports_default_dynamic_cache(cls) -> bool:
@@ -70,10 +93,14 @@ class TriCoreGenerationMixin(GenerationMixin):
     def _prepare_position_ids_for_generation(self, *args: Any, **kwargs: Any) -> None:
         """Positions only mark document starts, and a position 0 that nobody asked for would wipe a given cache."""
 
-    def _prepare_cache_for_generation(  # type: ignore[override]
+    def _prepare_cache_for_generation(
         self, generation_config: GenerationConfig, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
     ) -> None:
-        super()._prepare_cache_for_generation(generation_config, model_kwargs, *args, **kwargs)  # type: ignore[misc]
+        super()._prepare_cache_for_generation(generation_config, model_kwargs, *args, **kwargs)
+        if generation_config.is_assistant:
+            raise ValueError("TriCore cannot draft for assisted generation: its state cannot be rolled back.")
+        if generation_config.prefill_chunk_size is not None and model_kwargs.get("inputs_embeds") is not None:
+            raise ValueError("prefill_chunk_size splits only input_ids, and cannot be used with inputs_embeds.")
         cache = model_kwargs.get(CACHE_NAME)
         if cache is None:
             if generation_config.use_cache is not False:

@@ -23,24 +23,28 @@ def pick_cache(past_key_values: Any, cache: Any) -> Any:
     return cache
 
 
-def check_token_ids(ids: Tensor, vocab_size: int, may_sync: bool = False) -> None:
-    """Raise unless `ids` is a non-empty [B, T] tensor of ids in the vocabulary.
+def check_token_ids(
+    ids: Tensor, vocab_size: int, may_sync: bool = False, name: str = "input_ids", ignored: int | None = None
+) -> None:
+    """Raise unless `ids` is a non-empty [B, T] tensor of ids that are in the vocabulary or equal to `ignored`.
 
     Reading values would stall a GPU or break a compiled graph, so there, without `may_sync`, the device asserts.
     """
     if not isinstance(ids, Tensor) or ids.dtype not in (torch.int64, torch.int32):
-        raise TypeError(f"input_ids must be a tensor of int64 or int32, got {getattr(ids, 'dtype', type(ids))}.")
+        raise TypeError(f"{name} must be a tensor of int64 or int32, got {getattr(ids, 'dtype', type(ids))}.")
     if ids.ndim != 2:
-        raise ValueError(f"input_ids must have the shape [batch, length], got {list(ids.shape)}.")
+        raise ValueError(f"{name} must have the shape [batch, length], got {list(ids.shape)}.")
     if ids.numel() == 0:
-        raise ValueError(f"input_ids is empty, with the shape {list(ids.shape)}: TriCore needs at least one token.")
+        raise ValueError(f"{name} is empty, with the shape {list(ids.shape)}: TriCore needs at least one token.")
+    if ignored is not None:
+        ids = ids.masked_fill(ids == ignored, 0)
     if torch.compiler.is_compiling() or not (may_sync or ids.is_cpu):
-        torch._assert_async(((ids >= 0) & (ids < vocab_size)).all(), "input_ids holds an id outside the vocabulary.")
+        torch._assert_async(((ids >= 0) & (ids < vocab_size)).all(), f"{name} holds an id outside the vocabulary.")
         return
     lowest, highest = map(int, ids.aminmax())
     if lowest < 0 or highest >= vocab_size:
         outside = lowest if lowest < 0 else highest
-        raise ValueError(f"input_ids holds {outside}, outside the vocabulary of ids 0 to {vocab_size - 1}.")
+        raise ValueError(f"{name} holds {outside}, outside the vocabulary of ids 0 to {vocab_size - 1}.")
 
 
 def check_embeddings(embeddings: Tensor, hidden_size: int) -> None:

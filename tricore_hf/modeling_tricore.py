@@ -96,8 +96,11 @@ class TriCorePreTrainedModel(PreTrainedModel):
         elif isinstance(module, TriCoreBlock | TokenRoles):
             module.init_own_weights()  # after its children, whose defaults it overrides
 
-    def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> nn.Embedding:
-        embeddings = super().resize_token_embeddings(*args, **kwargs)
+    def resize_token_embeddings(self, new_num_tokens: int | None = None, *args: Any, **kwargs: Any) -> nn.Embedding:
+        highest = max(self.config.role_token_ids, default=-1)
+        if new_num_tokens is not None and new_num_tokens <= highest:
+            raise ValueError(f"A vocabulary of {new_num_tokens} ids would drop token {highest}, which has a role.")
+        embeddings = super().resize_token_embeddings(new_num_tokens, *args, **kwargs)
         if (token_roles := self.base_model.token_roles) is not None:
             token_roles.resize(self.config.vocab_size)
         return embeddings
@@ -159,14 +162,14 @@ class TriCoreModel(TriCorePreTrainedModel):
         for layer, state in zip(self.layers, old_states, strict=True):
             if output_hidden_states:
                 block_inputs.append(hidden)
-            hidden, state, gates = layer(hidden, *state, events, gate_bias)
+            hidden, h, fast, p, *gates = layer(hidden, *state, events, gate_bias)
             if cache is not None:
-                new_states.append(state)
+                new_states.append((h, fast, p))
             if output_gates:
-                all_gates.append(gates)
+                all_gates.append(Gates(*gates))
         hidden = self.norm(hidden)
         if cache is not None:
-            cache.advance(new_states, length, input_ids)
+            cache.advance(new_states, length, input_ids, attention_mask)
 
         outputs: dict[str, Any] = {
             "last_hidden_state": hidden,
@@ -197,7 +200,8 @@ class TriCoreModel(TriCorePreTrainedModel):
                 "This model needs input_ids, for its token roles or its token gate table. Pass them beside "
                 "inputs_embeds, or use a model without roles and with use_token_gate_table=False."
             )
-        return embeddings, *self.token_roles(ids, torch.promote_types(embeddings.dtype, torch.float32))
+        gate_bias, events = self.token_roles(ids, torch.promote_types(embeddings.dtype, torch.float32))
+        return embeddings, gate_bias, events
 
 
 class TriCoreForCausalLM(TriCorePreTrainedModel, TriCoreGenerationMixin):
@@ -235,32 +239,33 @@ class TriCoreForCausalLM(TriCorePreTrainedModel, TriCoreGenerationMixin):
 
         The other arguments are those of `TriCoreModel.forward`.
         """
-        given = input_ids if inputs_embeds is None else inputs_embeds
-        if labels is not None and given is not None and labels.shape != given.shape[:2]:
-            raise ValueError(f"labels must have the input's shape {list(given.shape[:2])}, got {list(labels.shape)}.")
+        if isinstance(logits_to_keep, int) and logits_to_keep < 0:
+            raise ValueError(f"logits_to_keep must be at least 0, got {logits_to_keep}.")
+        cache = pick_cache(past_key_values, cache)
+        before = None if cache is None else (cache.states, cache.seen_tokens, cache.checksum)
         backbone = self.model(
             input_ids=input_ids,
             attention_mask=attention_mask,
             position_ids=position_ids,
-            past_key_values=past_key_values,
+            past_key_values=cache,
             inputs_embeds=inputs_embeds,
             use_cache=use_cache,
             output_hidden_states=output_hidden_states,
             output_gates=output_gates,
-            cache=cache,
             return_dict=True,
         )
         hidden = backbone.last_hidden_state
-        kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
-        logits = self.lm_head(hidden[:, kept])
-
-        loss = None
-        if labels is not None:
-            if kwargs.get("num_items_in_batch") is None:  # the mean of no labels would be NaN
-                scored = labels[:, 1:] if kwargs.get("shift_labels") is None else kwargs["shift_labels"]
-                kwargs["num_items_in_batch"] = (scored != IGNORED_LABEL).sum().clamp(min=1)
-            all_logits = logits if kept == slice(0, None) else self.lm_head(hidden)
-            loss = self.loss_function(all_logits, labels, self.config.vocab_size, **kwargs)
+        try:
+            kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
+            logits, loss = self.lm_head(hidden[:, kept]), None
+            if labels is not None:
+                keeps_all = isinstance(logits_to_keep, int) and logits_to_keep == 0
+                loss = self._loss(logits if keeps_all else self.lm_head(hidden), labels, **kwargs)
+        except BaseException:
+            # The logits are where memory runs out, and a retry must not read the same tokens twice.
+            if cache is not None and before is not None:
+                cache.states, cache.seen_tokens, cache.checksum = before
+            raise
 
         outputs: dict[str, Any] = {
             "loss": loss,
@@ -271,3 +276,24 @@ class TriCoreForCausalLM(TriCorePreTrainedModel, TriCoreGenerationMixin):
         if output_gates:
             return CausalLMOutputWithGates(**outputs, gates=backbone.gates)
         return CausalLMOutputWithPast(**outputs)
+
+    def _loss(
+        self,
+        logits: Tensor,
+        labels: Tensor,
+        num_items_in_batch: Tensor | int | None = None,
+        ignore_index: int = IGNORED_LABEL,
+        **kwargs: Any,
+    ) -> Tensor:
+        vocab_size = self.config.vocab_size
+        check_token_ids(labels, vocab_size, name="labels", ignored=ignore_index)
+        if labels.shape != logits.shape[:2]:
+            raise ValueError(f"labels must have the input's shape {list(logits.shape[:2])}, got {list(labels.shape)}.")
+        count = num_items_in_batch
+        if count is None:
+            scored = labels[:, 1:] if kwargs.get("shift_labels") is None else kwargs["shift_labels"]
+            count = (scored != ignore_index).sum()
+        count = count + (count == 0)  # the mean of no labels would be NaN
+        return self.loss_function(
+            logits, labels.long(), vocab_size, num_items_in_batch=count, ignore_index=ignore_index, **kwargs
+        )
