@@ -11,7 +11,7 @@ demo: .venv/installed
 # The tests that face Transformers run a second time on the oldest supported version.
 test: .venv/installed-dev $(OLD_TRANSFORMERS)
 	$(BIN)/python -m pytest -q -n 2
-	PYTHONPATH=$(abspath $(OLD_TRANSFORMERS)) $(BIN)/python -m pytest -q -n 2 tests/model -k "not triton"
+	PYTHONPATH=$(abspath $(OLD_TRANSFORMERS)) $(BIN)/python -m pytest -q -n 2 -p no:huggingface_hub tests/model -k "not triton"
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -16,9 +16,8 @@ from .cache_tricore import TriCoreCache
 from .configuration_tricore import ROLE_FIELDS, TriCoreConfig
 from .generation_tricore import TriCoreGenerationMixin
 from .inputs_tricore import CACHE_NAME, check_embeddings, check_token_ids, mark_pads_and_starts, pick_cache
+from .loss_tricore import next_token_loss
 from .ops_tricore import RESET_TRACE
-
-IGNORED_LABEL = -100
 
 
 @dataclass
@@ -236,6 +235,7 @@ class TriCoreForCausalLM(TriCorePreTrainedModel, TriCoreGenerationMixin):
         Args:
             labels: [B, T]. The logits at t are scored against labels[t + 1], unless that is -100.
             logits_to_keep: Return logits for only this many last positions (0 for all), or for these positions.
+                `labels` are still scored at every position, without all their logits being held at once.
 
         The other arguments are those of `TriCoreModel.forward`.
         """
@@ -260,7 +260,8 @@ class TriCoreForCausalLM(TriCorePreTrainedModel, TriCoreGenerationMixin):
             logits, loss = self.lm_head(hidden[:, kept]), None
             if labels is not None:
                 keeps_all = isinstance(logits_to_keep, int) and logits_to_keep == 0
-                loss = self._loss(logits if keeps_all else self.lm_head(hidden), labels, **kwargs)
+                features, head = (logits, None) if keeps_all else (hidden, self.lm_head)
+                loss = next_token_loss(self.loss_function, features, head, labels, self.config.vocab_size, **kwargs)
         except BaseException:
             # The logits are where memory runs out, and a retry must not read the same tokens twice.
             if cache is not None and before is not None:
@@ -276,24 +277,3 @@ class TriCoreForCausalLM(TriCorePreTrainedModel, TriCoreGenerationMixin):
         if output_gates:
             return CausalLMOutputWithGates(**outputs, gates=backbone.gates)
         return CausalLMOutputWithPast(**outputs)
-
-    def _loss(
-        self,
-        logits: Tensor,
-        labels: Tensor,
-        num_items_in_batch: Tensor | int | None = None,
-        ignore_index: int = IGNORED_LABEL,
-        **kwargs: Any,
-    ) -> Tensor:
-        vocab_size = self.config.vocab_size
-        check_token_ids(labels, vocab_size, name="labels", ignored=ignore_index)
-        if labels.shape != logits.shape[:2]:
-            raise ValueError(f"labels must have the input's shape {list(logits.shape[:2])}, got {list(labels.shape)}.")
-        count = num_items_in_batch
-        if count is None:
-            scored = labels[:, 1:] if kwargs.get("shift_labels") is None else kwargs["shift_labels"]
-            count = (scored != ignore_index).sum()
-        count = count + (count == 0)  # the mean of no labels would be NaN
-        return self.loss_function(
-            logits, labels.long(), vocab_size, num_items_in_batch=count, ignore_index=ignore_index, **kwargs
-        )

@@ -1,9 +1,13 @@
 """Feeding and decoding at a cost that does not depend on how much has been read."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
+from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from tricore_hf.cache_tricore import TriCoreCache
+from tricore_hf.decoding import Decoder
 from tricore_hf.inputs_tricore import check_token_ids, pick_cache
 from tricore_hf.modeling_tricore import TriCoreForCausalLM
 
@@ -25,18 +29,30 @@ class TriCoreStream:
     Args:
         model: A `TriCoreForCausalLM`.
         cache: A state to continue from, which is updated as the stream is fed.
+        compile: Whether to compile the step for single tokens. By default, once enough have been fed to repay it.
     """
 
-    def __init__(self, model: TriCoreForCausalLM, cache: TriCoreCache | None = None) -> None:
+    def __init__(
+        self, model: TriCoreForCausalLM, cache: TriCoreCache | None = None, compile: bool | None = None
+    ) -> None:
         self.model = model
         self.cache = TriCoreCache() if cache is None else pick_cache(cache, None)
+        self._decoder = Decoder(model, compile)
+        self._logits: Tensor | None = None
 
-    @torch.no_grad()
     def feed(self, ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         """Read ids [B, T], skipping those whose mask is 0, and return the logits [B, vocab] of the next token.
 
         A row that is masked throughout keeps its state, and its logits mean nothing.
         """
+        if attention_mask is None and isinstance(ids, Tensor) and ids.shape[1:] == (1,):
+            self._logits = self._decoder(ids, self.cache)
+        else:
+            self._logits = self._read(ids, attention_mask)
+        return self._logits
+
+    @torch.no_grad()
+    def _read(self, ids: Tensor, attention_mask: Tensor | None) -> Tensor:
         check_token_ids(ids, self.model.config.vocab_size)
         if attention_mask is not None:
             ids, attention_mask = _move_pads_left(ids, attention_mask)
@@ -47,3 +63,29 @@ class TriCoreStream:
             mask = None if attention_mask is None else attention_mask[:, span]
             output = self.model(ids[:, span].to(device), mask, past_key_values=self.cache, logits_to_keep=1)
         return output.logits[:, 0]
+
+    def generate(
+        self, max_new_tokens: int, temperature: float = 1.0, top_k: int | None = None, top_p: float | None = None
+    ) -> Iterator[Tensor]:
+        """Sample tokens [B] one at a time after what has been fed. Temperature 0 takes the likeliest.
+
+        The stream has read each token by the time it is yielded, so the loop can stop anywhere and go on later.
+        """
+        if self._logits is None:
+            raise ValueError("Feed the stream at least one token before generating.")
+        if max_new_tokens < 0 or temperature < 0:
+            raise ValueError(f"max_new_tokens and temperature must be at least 0: {max_new_tokens}, {temperature}.")
+        warpers = [TemperatureLogitsWarper(float(temperature))] if temperature else []
+        warpers += [] if top_k is None else [TopKLogitsWarper(top_k)]
+        warpers += [] if top_p is None else [TopPLogitsWarper(top_p)]
+
+        def next_tokens() -> Tensor:
+            assert self._logits is not None
+            scores = self._logits.float()
+            for warper in warpers:
+                scores = warper(None, scores)
+            tokens = torch.multinomial(scores.softmax(-1), 1) if temperature else scores.argmax(-1, keepdim=True)
+            self.feed(tokens)
+            return tokens[:, 0]
+
+        return (next_tokens() for _ in range(max_new_tokens))

@@ -1,9 +1,14 @@
 """Continue a prompt."""
 
+import math
+
 import torch
 from transformers import TextStreamer
 
 from tricore_hf.commands.common import check_length, encode_prompt, load_checkpoint, reads_programs
+from tricore_hf.streaming import TriCoreStream
+
+DEFAULT_NEW_TOKENS = 200
 
 
 def run(
@@ -28,16 +33,29 @@ def run(
         seed: Makes sampling repeatable.
     """
     model, tokenizer = load_checkpoint(checkpoint)
-    ids = encode_prompt(tokenizer, prompt).to(model.device)
-    settings = {"max_new_tokens": max_new_tokens, "temperature": temperature or None, "top_k": top_k, "top_p": top_p}
-    settings = {name: value for name, value in settings.items() if value is not None}
-    if temperature is not None:
-        settings["do_sample"] = temperature != 0
-    check_length(model, ids.shape[1] + (max_new_tokens or 1))
-    if max_new_tokens is None and hasattr(model.config, "n_positions"):
-        room = model.config.n_positions - ids.shape[1]
-        settings["max_new_tokens"] = min(room, model.generation_config.max_new_tokens or room)
+    ids, defaults = encode_prompt(tokenizer, prompt).to(model.device), model.generation_config
+    if temperature is None:
+        temperature = (defaults.temperature or 1.0) if defaults.do_sample else 0.0
+    if max_new_tokens is None:
+        room = getattr(model.config, "n_positions", math.inf) - ids.shape[1]
+        max_new_tokens = max(1, min(defaults.max_new_tokens or DEFAULT_NEW_TOKENS, room))
+    check_length(model, ids.shape[1] + max_new_tokens)
+    top_k, top_p = defaults.top_k if top_k is None else top_k, defaults.top_p if top_p is None else top_p
     if seed is not None:
         torch.manual_seed(seed)
-    streamer = TextStreamer(tokenizer, skip_special_tokens=not reads_programs(tokenizer))
-    model.generate(ids, attention_mask=torch.ones_like(ids), streamer=streamer, **settings)
+    printer = TextStreamer(tokenizer, skip_special_tokens=not reads_programs(tokenizer))
+
+    if model.config.model_type != "tricore":
+        sampling = {"temperature": temperature, "top_k": top_k or 0, "top_p": top_p} if temperature else {}
+        settings = {"max_new_tokens": max_new_tokens, "do_sample": temperature != 0, **sampling}
+        model.generate(ids, attention_mask=torch.ones_like(ids), streamer=printer, **settings)
+        return
+    stream = TriCoreStream(model)
+    stream.feed(ids)
+    tokens = stream.generate(max_new_tokens, temperature, top_k or None, top_p)
+    printer.put(ids.cpu())
+    for token in tokens:
+        if token.item() == tokenizer.eos_token_id:
+            break
+        printer.put(token.cpu())
+    printer.end()

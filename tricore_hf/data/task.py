@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tricore_hf.modeling_tricore import IGNORED_LABEL
+from tricore_hf.loss_tricore import IGNORED_LABEL
 
 Samples = dict[str, Tensor]
 END = 0  # the id of `;`
@@ -87,6 +87,10 @@ class Task(ABC):
     def sample(self, count: int, seed: int, device: torch.device | str = "cpu") -> Samples:
         """`input_ids` and `labels` [count, length], and whatever else the task's metrics need."""
         return self._generate(Draws(count, seed, device))
+
+    @property
+    def length(self) -> int:
+        return self.sample(1, 0)["input_ids"].shape[1]
 
     def held_out(self, split: str) -> Samples:
         """The validation or test samples. They do not follow a run's seed, so all runs are scored on the same ones."""

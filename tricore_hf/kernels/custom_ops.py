@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -48,6 +49,17 @@ def _contiguous(arguments: Sequence[Any]) -> list[Any]:
     return [x.contiguous() if isinstance(x, Tensor) else x for x in arguments]
 
 
+def _is_observed(tensor: Tensor) -> bool:
+    """Whether autograd, a compiler, a tracer or a tensor subclass needs to see the call."""
+    return (
+        torch.is_grad_enabled()
+        or torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or type(tensor) is not Tensor
+        or torch._C._len_torch_dispatch_stack() > 0
+    )
+
+
 def _define(
     name: str,
     kernel: Kernel,
@@ -71,22 +83,22 @@ def _define(
     def allocate_grads(*arguments: Any) -> tuple[Tensor, ...]:
         return tuple(_empty_like(x) for x in arguments[:input_count])
 
-    def custom_op(
-        name: str, schema: str, allocate: Callable[..., tuple[Tensor, ...]], launch: Callable[..., None]
-    ) -> torch.library.CustomOpDef:
-        def run(*arguments: Any) -> tuple[Tensor, ...]:
-            results = allocate(*arguments)
-            launch(*_contiguous(arguments), *results)
-            return results
+    def run_forward(*arguments: Any) -> tuple[Tensor, ...]:
+        results = allocate_results(*arguments)
+        kernel.forward(*_contiguous(arguments), *results)
+        return results
 
-        op = torch.library.custom_op(f"tricore::{name}", run, mutates_args=(), schema=schema)
-        op.register_fake(allocate)
-        return op
+    def run_backward(*arguments: Any) -> tuple[Tensor, ...]:
+        grads = allocate_grads(*arguments)
+        kernel.backward(*_contiguous(arguments), *grads)
+        return grads
 
-    forward_op = custom_op(name, schema(parameters, result_count), allocate_results, kernel.forward)
-    backward_op = custom_op(
-        f"{name}_backward", schema(parameters + given_to_backward, input_count), allocate_grads, kernel.backward
-    )
+    register = partial(torch.library.custom_op, mutates_args=())
+    forward_op = register(f"tricore::{name}", run_forward, schema=schema(parameters, result_count))
+    forward_op.register_fake(allocate_results)
+    backward_schema = schema(parameters + given_to_backward, input_count)
+    backward_op = register(f"tricore::{name}_backward", run_backward, schema=backward_schema)
+    backward_op.register_fake(allocate_grads)
 
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
         ctx.flags = inputs[input_count + 1 :]
@@ -105,7 +117,8 @@ def _define(
     overload = getattr(torch.ops.tricore, name).default
 
     def operator(*arguments: Any) -> tuple[Tensor, ...]:
-        return overload(*arguments)[:output_count]
+        # In decoding, the dispatcher would cost more than the kernel does.
+        return (overload if _is_observed(arguments[0]) else run_forward)(*arguments)[:output_count]
 
     return operator
 

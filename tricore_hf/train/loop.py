@@ -3,23 +3,22 @@
 import math
 import time
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs
 from torch import Tensor
-from torch.nn import functional
 from tqdm import tqdm
 
 from tricore_hf.train import run_folder
 from tricore_hf.train.models import build_model
-from tricore_hf.train.optimizer import build_optimizer, learning_rate
+from tricore_hf.train.optimizer import learning_rate
 from tricore_hf.train.recipe import Recipe, RunOptions
 from tricore_hf.train.record import Record, describe_model, hardware, versions
 from tricore_hf.train.scoring import predict
 from tricore_hf.train.sources import load_source
-from tricore_hf.train.sources.base import Batch, Metrics, shifted
+from tricore_hf.train.sources.base import Batch, Metrics
+from tricore_hf.train.step import Stepper
 
 STEPS_PER_REPORT = 10  # reading the loss waits for the device
 
@@ -38,38 +37,29 @@ class Training:
             kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=has_unused_parameters)],
         )
         self.recipe = recipe.changed(mixed_precision=accelerator.mixed_precision)
-        share, uneven = divmod(recipe.batch_size, accelerator.num_processes)
-        if uneven:
+        parts = accelerator.num_processes * recipe.gradient_accumulation_steps
+        if recipe.batch_size % parts:
             raise ValueError(
-                f"batch_size {recipe.batch_size} does not divide among {accelerator.num_processes} processes."
+                f"batch_size {recipe.batch_size} must be a multiple of {parts}: the processes times "
+                "gradient_accumulation_steps."
             )
+        share = recipe.batch_size // accelerator.num_processes
         self.rows = slice(accelerator.process_index * share, (accelerator.process_index + 1) * share)
 
         torch.manual_seed(recipe.seed)
-        self.model = build_model(recipe.model, self.source).train()
-        self.prepared_model, self.optimizer = accelerator.prepare(self.model, build_optimizer(self.model, recipe))
-
-    def loss(self, batch: Batch) -> Tensor:
-        ids = batch["input_ids"]
-        output = self.prepared_model(ids, labels=ids, shift_labels=batch["targets"].contiguous(), use_cache=False)
-        if not self.source.next_token_weight:
-            return output.loss
-        next_token_loss = functional.cross_entropy(output.logits.flatten(0, 1), shifted(ids).flatten())
-        return output.loss + self.source.next_token_weight * next_token_loss
+        self.model = build_model(recipe.model, self.source)
+        tokens = share * self.source.row_length
+        self.stepper = Stepper(self.model, recipe, accelerator, tokens, self.source.next_token_weight)
 
     def step(self, index: int) -> Tensor:
-        """One update. Returns this process's loss, without waiting for the device."""
-        for group in self.optimizer.param_groups:
-            group["lr"] = learning_rate(self.recipe, index)
-        loss = self.loss(self.source.batch(index, self.rows, self.accelerator.device))
-        self.accelerator.backward(loss)
-        self.accelerator.clip_grad_norm_(self.model.parameters(), self.recipe.max_grad_norm)
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-        return loss.detach()
+        batch = self.source.batch(index, self.rows, self.accelerator.device)
+        return self.stepper(batch, learning_rate(self.recipe, index))
+
+    def predict(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        return predict(self.stepper.model, self.accelerator, batch)
 
     def evaluate(self, final: bool) -> Metrics:
-        return self.source.evaluate(partial(predict, self.prepared_model, self.accelerator), final)
+        return self.source.evaluate(self.predict, final)
 
     def run(self, progress: bool = False) -> Record:
         recipe, accelerator = self.recipe, self.accelerator
@@ -102,6 +92,7 @@ class Training:
             **describe_model(self.model),
             "train_seconds": round(seconds, 2),
             "hardware": hardware(accelerator.device),
+            "cuda_graph": self.stepper.graphed,
             "processes": accelerator.num_processes,
             "versions": versions(),
             "history": history,

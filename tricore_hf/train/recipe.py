@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 
 from tricore_hf.data.tracks import SOURCE_CODE_CONTEXT, get_task, get_track
 
-Architecture = Literal["tricore", "gpt2"]
+Architecture = Literal["tricore", "gpt2", "mamba2"]
 
 
 def _require_at_least(minimum: float, recipe: object, *names: str) -> None:
@@ -83,6 +83,10 @@ class Recipe:
         beta2: AdamW's second-moment decay.
         max_grad_norm: The gradient norm to clip at.
         mixed_precision: By default whatever `accelerate launch` was given, and otherwise none.
+        gradient_accumulation_steps: In how many parts each process takes its share of a batch, to save memory.
+        gradient_checkpointing: Whether to recompute each block in the backward pass, to save memory.
+        compile: Whether to compile the blocks, which repays its start-up time on large models.
+        cuda_graph: Whether to replay the whole step as a CUDA graph. By default, for small recipes on one GPU.
         evaluations: How many times to validate during training.
         seed: Seeds the weights and the training data.
     """
@@ -103,6 +107,10 @@ class Recipe:
     beta2: float = 0.99
     max_grad_norm: float = 1.0
     mixed_precision: Literal["no", "bf16", "fp16"] | None = None
+    gradient_accumulation_steps: int = 1
+    gradient_checkpointing: bool = False
+    compile: bool = False
+    cuda_graph: bool | None = None
     evaluations: int = 4
     seed: int = 42
 
@@ -115,7 +123,7 @@ class Recipe:
             if self.track is None:
                 raise ValueError("--task changes a track's task, and text has none.")
             get_task(self.track, self.task)
-        _require_at_least(1, self, "context", "steps", "batch_size")
+        _require_at_least(1, self, "context", "steps", "batch_size", "gradient_accumulation_steps")
         _require_at_least(0, self, "warmup_fraction", "weight_decay", "evaluations", "seed")
         _require_at_least(1e-12, self, "learning_rate", "max_grad_norm")
         if not 0 < self.validation_fraction < 1:

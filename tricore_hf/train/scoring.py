@@ -12,6 +12,7 @@ _LOGITS_PER_CALL = 2**27
 
 
 @torch.no_grad()
+@torch.compiler.set_stance("force_eager")  # too few calls to repay compiling for their shapes
 def predict(model: nn.Module, accelerator: Accelerator, batch: Batch) -> tuple[Tensor, Tensor]:
     """The loss and the likeliest next token at each position, on the CPU of every process."""
     count, length = batch["input_ids"].shape

@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from tricore_hf.data.task import stream_seed
-from tricore_hf.modeling_tricore import IGNORED_LABEL
+from tricore_hf.loss_tricore import IGNORED_LABEL
 
 # `input_ids`, and the `targets` that the same positions must predict.
 Batch = dict[str, Tensor]
@@ -23,7 +23,8 @@ Metrics = dict[str, Any]
 
 class Source(ABC):
     tokenizer: PreTrainedTokenizerBase
-    longest_row: int  # that training or scoring will feed
+    row_length: int  # in training
+    longest_row: int  # in training or scoring
     generation_defaults: dict[str, Any]
     next_token_weight = 0.0
 

@@ -5,8 +5,8 @@ import torch
 from tricore_hf.data.task import Samples, Task, answers_of, stream_seed
 from tricore_hf.data.tokenizers import task_tokenizer
 from tricore_hf.data.tracks import get_task
+from tricore_hf.loss_tricore import IGNORED_LABEL
 from tricore_hf.metrics import formulas
-from tricore_hf.modeling_tricore import IGNORED_LABEL
 from tricore_hf.train.recipe import Recipe
 from tricore_hf.train.sources.base import Batch, Metrics, Predict, Source, shifted, shuffled_item
 
@@ -19,7 +19,7 @@ class TaskSource(Source):
     def __init__(self, recipe: Recipe) -> None:
         self.recipe, self.task = recipe, get_task(str(recipe.track), recipe.task)
         self.tokenizer = task_tokenizer(self.task)
-        self.longest_row = (self.task.stretched() or self.task).sample(1, 0)["input_ids"].shape[1]
+        self.row_length, self.longest_row = self.task.length, (self.task.stretched() or self.task).length
         self.generation_defaults = {"max_new_tokens": 1}
         self.next_token_weight = self.task.next_token_weight
         self._block: Batch = {}
@@ -53,15 +53,14 @@ class StoredTaskSource(TaskSource):
         from datasets import load_dataset
 
         super().__init__(recipe)
-        dataset, example = load_dataset(recipe.dataset, recipe.track), self.task.sample(1, 0)
+        dataset = load_dataset(recipe.dataset, recipe.track)
         row = dataset["train"][0]
-        same_length = len(row["input_ids"]) == example["input_ids"].shape[1]
-        if not same_length or self.tokenizer.decode(row["input_ids"]) != row["text"]:
+        if len(row["input_ids"]) != self.row_length or self.tokenizer.decode(row["input_ids"]) != row["text"]:
             raise ValueError(
                 f"The {recipe.track} rows of {recipe.dataset} are not samples of {self.task}. "
                 "Pass the --task options that they were exported with."
             )
-        self.splits = dataset.with_format("torch", columns=list(example))
+        self.splits = dataset.with_format("torch", columns=list(self.task.sample(1, 0)))
 
     def training_block(self, index: int, count: int, device: torch.device) -> Samples:
         stored = self.splits["train"]

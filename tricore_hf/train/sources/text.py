@@ -7,8 +7,8 @@ from torch.nn import functional
 from tricore_hf.data.task import stream_seed
 from tricore_hf.data.text import python_source, read_text
 from tricore_hf.data.tokenizers import byte_tokenizer
+from tricore_hf.loss_tricore import IGNORED_LABEL
 from tricore_hf.metrics import formulas
-from tricore_hf.modeling_tricore import IGNORED_LABEL
 from tricore_hf.train.recipe import Recipe
 from tricore_hf.train.sources.base import Batch, Metrics, Predict, Source, shuffled_item
 
@@ -35,7 +35,7 @@ class TextSource(Source):
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
         self.tokenizer = byte_tokenizer()
-        self.longest_row = recipe.context
+        self.row_length = self.longest_row = recipe.context
         self.generation_defaults = {"max_new_tokens": 400, "do_sample": True, "temperature": 0.8}
         self.splits = text_splits(recipe)
         training, validation = len(self.splits["train"]), len(self.splits["validation"])

@@ -1,0 +1,39 @@
+"""Times TriCore beside its peers on this machine's device, and draws the results."""
+
+import re
+from pathlib import Path
+
+from evaluation.benchmark.cases import CASES
+from evaluation.benchmark.report import write_report
+from evaluation.benchmark.runner import measure
+from evaluation.markdown import duration
+from evaluation.records import DOCS, RESULTS, read_rows, write_rows
+from evaluation.timing import default_device
+from tricore_hf.commands.common import Parser
+
+
+def main(output_dir: Path | None = None, only: str = "", budget: float = 2.0, redraw: bool = False) -> None:
+    """Run the benchmark. Each case that is measured replaces its earlier rows.
+
+    Args:
+        output_dir: The folder for the rows and the report. By default the committed ones.
+        only: A regular expression for the names of the cases to run, such as "prefill|generate".
+        budget: About how many seconds to time each contender for.
+        redraw: Time nothing, and only draw the report from the rows.
+    """
+    records, device = output_dir or RESULTS, default_device()
+    path = records / f"benchmark-{device.type}.jsonl"
+    cases = [case for case in CASES[device.type] if re.search(only, case.name)]
+    if not cases:
+        raise ValueError(f"No case matches {only!r}. The cases are: {'; '.join(x.name for x in CASES[device.type])}.")
+    for case in () if redraw else cases:
+        rows = measure(case, device, budget)
+        write_rows(path, [row for row in read_rows(path) if row["case"] != case.name] + rows)
+        print(case.name, *(f"{row['contender']} {duration(row['median'])}" for row in rows), sep="\n    ", flush=True)
+    print(f"Wrote {write_report(records, output_dir or DOCS)}")
+
+
+if __name__ == "__main__":
+    parser = Parser(prog="python -m evaluation.benchmark")
+    parser.add_function_arguments(main)
+    main(**parser.parse_args())

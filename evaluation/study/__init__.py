@@ -1,0 +1,1 @@
+"""The study of the tracks: `python -m evaluation.study`."""

@@ -1,0 +1,88 @@
+"""Trains the arms one after another, and stores a record as each run ends."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import median
+
+from evaluation.records import Row, read_rows, write_rows
+from evaluation.study import probes
+from evaluation.study.arms import GPT2_RATE_FACTORS, arms_of, tricore_recipe
+from tricore_hf.data.programs import Mutation
+from tricore_hf.train.loop import Training
+from tricore_hf.train.recipe import Recipe
+from tricore_hf.train.sources.tasks import TaskSource
+
+SMOKE_STEPS = 3
+LONG_RUN_STEPS = 4  # times the track's, at least
+
+
+class Study:
+    """Runs what `path` does not hold yet. A smoke study takes only a few steps in each run."""
+
+    def __init__(self, path: Path, seeds: Sequence[int], longest_recall: int, smoke: bool) -> None:
+        self.path, self.seeds, self.smoke = path, seeds, smoke
+        self.recall_lengths = tuple(x for x in probes.RECALL_LENGTHS if x <= longest_recall)
+        self.rows = read_rows(path)
+
+    def run_track(self, track: str, arms: Sequence[str] | None) -> None:
+        for arm in arms_of(track):
+            if arms is not None and arm not in arms:
+                continue
+            if arm == "gpt2_long":
+                self._run_long_gpt2(track)
+                continue
+            recipe = self._tuned_gpt2(track) if arm == "gpt2" else tricore_recipe(track, arm)
+            for seed in self.seeds:
+                self._run(arm, recipe, seed)
+
+    def _tuned_gpt2(self, track: str) -> Recipe:
+        """The rate is chosen on validation data, at the first seed."""
+        base = Recipe.for_track(track, "gpt2")
+        candidates = [base.changed(learning_rate=round(base.learning_rate * x, 6)) for x in GPT2_RATE_FACTORS]
+
+        def validation_score(recipe: Recipe) -> float:
+            scores = self._run("gpt2_sweep", recipe, self.seeds[0])["validation"]
+            return -scores["loss"] if recipe.is_text else scores["accuracy"]
+
+        return max(candidates, key=validation_score)
+
+    def _run_long_gpt2(self, track: str) -> None:
+        """One run that takes at least as long as our median run did."""
+        ours = median(self._run("default", tricore_recipe(track, "default"), x)["train_seconds"] for x in self.seeds)
+        recipe = self._tuned_gpt2(track)
+        steps = LONG_RUN_STEPS * recipe.steps
+        while True:
+            seconds = self._run("gpt2_long", recipe.changed(steps=steps), self.seeds[0])["train_seconds"]
+            if seconds >= ours or self.smoke:
+                return
+            steps *= math.ceil(1.2 * ours / seconds)
+
+    def _run(self, arm: str, recipe: Recipe, seed: int) -> Row:
+        recipe = recipe.changed(seed=seed, evaluations=0, mixed_precision="no")
+        if self.smoke:
+            recipe = recipe.changed(steps=SMOKE_STEPS)
+        for row in self.rows:
+            if row["arm"] == arm and Recipe.from_dict(row["recipe"]) == recipe:
+                return row
+
+        training = Training(recipe)
+        row = {"arm": arm, **training.run(), "validation": training.evaluate(final=False)}
+        row["history"] = [[x["step"], x["loss"]] for x in row["history"][:: max(1, len(row["history"]) // 10)]]
+        if recipe.model.architecture == "tricore" and isinstance(training.source, TaskSource):
+            self._probe(row, training, training.source)
+        training.accelerator.free_memory()
+        self.rows.append(row)
+        write_rows(self.path, self.rows)
+        print(f"{recipe.track} {arm} seed {seed}: {row['metrics']['accuracy']:.2%} in {row['train_seconds']} s")
+        return row
+
+    def _probe(self, row: Row, training: Training, source: TaskSource) -> None:
+        model, task, arm = training.model.eval(), source.task, row["arm"]
+        row["metrics"] |= probes.gate_statistics(model, task)
+        if arm == "default":
+            track = row["recipe"]["track"]
+            row["metrics"]["reference_samples_accuracy"] = probes.accuracy_on_reference_samples(training.predict, track)
+        if isinstance(task, Mutation) and arm in ("default", "reference"):
+            row["recall_by_length"] = probes.recall_by_length(model, task, self.recall_lengths)
+            row["recall_by_facts"] = probes.recall_by_facts(training.predict, task)

@@ -1,0 +1,41 @@
+"""Replays a function as one CUDA graph: small models on a GPU are bound by kernel launches."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+
+class CudaGraphed:
+    """Calls a function of same-shaped tensors normally a few times, then captures it, and from then on replays it.
+
+    Each call runs the function exactly once, so it may have effects on tensors, as an optimizer step does.
+    """
+
+    WARM_UP_CALLS = 3  # kernels compile, and the optimizer allocates its state
+
+    def __init__(self, function: Callable[..., Sequence[Tensor]]) -> None:
+        self._function = function
+        self._calls = 0
+        self._stream = torch.cuda.Stream()
+        self._graph = torch.cuda.CUDAGraph()
+        self._inputs: list[Tensor] = []
+        self._outputs: Sequence[Tensor] = ()
+
+    def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
+        self._calls += 1
+        if self._calls <= self.WARM_UP_CALLS:
+            # On the stream that will capture: autograd and cuBLAS tie what they set up to a stream.
+            self._stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(self._stream):
+                outputs = self._function(*inputs)
+            torch.cuda.current_stream().wait_stream(self._stream)
+            return outputs
+        if not self._inputs:
+            self._inputs = [x.clone(memory_format=torch.contiguous_format) for x in inputs]
+            with torch.cuda.graph(self._graph, stream=self._stream, capture_error_mode="thread_local"):
+                self._outputs = self._function(*self._inputs)
+        for static, given in zip(self._inputs, inputs, strict=True):
+            static.copy_(given)
+        self._graph.replay()
+        return tuple(x.clone() for x in self._outputs)  # the next replay overwrites them
