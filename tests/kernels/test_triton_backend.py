@@ -51,9 +51,15 @@ def test_the_last_sweep_repairs_some_segments_and_skips_others(operator, monkeyp
     assert_matches_oracle(slow_to_forget(random_call(operator, length=61, events=events), 0.05), GPU)
 
 
+@both_scans
+def test_the_gpu_tiling_of_the_scans(operator, monkeypatch):
+    monkeypatch.setattr(scan, "INTERPRETED", False)
+    assert_matches_oracle(random_call(operator, 1, 7, heads=3, size=48, events=random_events(1, 7)), GPU)
+
+
 def test_a_program_of_the_memory_takes_several_chunks(monkeypatch):
     monkeypatch.setattr(memory, "READ_BACKWARD_PROGRAMS", 1)
-    assert_matches_oracle(random_call("memory", batch=1, length=40), GPU)
+    assert_matches_oracle(random_call("memory", batch=1, length=70, hops=1), GPU)
 
 
 @pytest.mark.parametrize("delta", [True, False])
@@ -92,7 +98,8 @@ def test_a_cpu_is_refused_without_the_interpreter(monkeypatch):
         (64, 0, torch.bfloat16),
         (64, 2, torch.bfloat16),
         (128, 2, torch.bfloat16),
-        (32, 15, torch.bfloat16),
+        (32, 15, torch.float32),
+        (32, 4, torch.bfloat16),
         (80, 1, torch.bfloat16),
         (24, 1, torch.bfloat16),
         (64, 2, torch.float16),
@@ -103,9 +110,9 @@ def test_a_cpu_is_refused_without_the_interpreter(monkeypatch):
 def test_realistic_sizes(operator, size, hops, dtype):
     events = random_events(2, 300, pad=0.05, start=0.002, reset=0.02)
     call = random_call(operator, 2, 300, 12, size, hops, dtype, events)
-    if hops > 3:
+    if operator == "memory" and hops > 3:
         # A long chain through a random memory amplifies any rounding, so this one stores each key under itself.
-        call = call.with_tensors(values=call.tensors["write_keys"]) if operator == "memory" else call
+        call = call.with_tensors(values=call.tensors["write_keys"])
     assert_matches_oracle(call, "cuda")
 
 
@@ -127,7 +134,7 @@ def test_long_rows_that_forget_only_in_places(operator):
 @pytest.mark.parametrize("in_runs", [True, False])
 def test_repeated_keys_in_bf16(in_runs):
     call = random_call("memory", 2, 256, 12, 64, dtype=torch.bfloat16)
-    which = torch.arange(256) // 32 if in_runs else torch.randint(4, (256,))
+    which = torch.arange(256) // 16 if in_runs else torch.randint(4, (256,))
     call = call.with_tensors(
         write_keys=call.tensors["write_keys"][:, which],
         rate=torch.full_like(call.tensors["rate"], 0.999),

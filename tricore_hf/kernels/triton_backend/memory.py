@@ -13,12 +13,12 @@ from torch import Tensor
 from tricore_hf.kernels.custom_ops import Kernel
 from tricore_hf.kernels.triton_backend import memory_read, memory_step, memory_write
 from tricore_hf.kernels.triton_backend.chunks import Form
-from tricore_hf.kernels.triton_backend.common import launch
+from tricore_hf.kernels.triton_backend.common import INTERPRETED, launch
 
 # Heads of up to 64 fit the 99 KB of shared memory that every GPU since Ampere has. In bf16, 128 fit into this much.
 SHARED_MEMORY_FOR_LARGE_HEADS = 163 * 1024
 READ_BACKWARD_PROGRAMS = 1056
-CHUNKS = {True: 64, False: 32, 2: 64}
+TUNE: dict[str, int] = {}
 OPTIONS: dict[str, dict[str, int]] = {}
 
 
@@ -39,8 +39,12 @@ class _Chunks:
         # fp16 lacks the range, because the gradient of `unit` on a tiny read is huge, so it is computed like fp32.
         narrow = write_keys.dtype == torch.bfloat16
         block = max(16, triton.next_power_of_2(size))
-        chunk = CHUNKS[narrow]
-        self.form = Form(heads, size, len(hops), delta, narrow, chunk, block, min(block, chunk, CHUNKS[2]))
+        chunk = 64 if narrow else max(16, block // 2)
+        value_block = min(block, chunk, TUNE.get("value_block", 64))
+        if INTERPRETED:
+            chunk = 64  # its time goes by the number of chunks
+        self.warps = max(4, block // 16) if narrow else min(4, block // 8)
+        self.form = Form(heads, size, len(hops), delta, narrow, chunk, block, value_block)
         self.count = self.batch * triton.cdiv(self.length, chunk) * heads
         self.stripe_count = self.batch * heads * (block // self.form.value_block)
         self.device, self.tile_dtype = write_keys.device, torch.bfloat16 if narrow else torch.float32
@@ -53,8 +57,7 @@ class _Chunks:
         return torch.empty(shape, dtype=torch.float32, device=self.device)
 
     def launch(self, kernel: Any, programs: int, *arguments: Tensor | int, stages: int = 1) -> None:
-        warps = 8 if self.form.block > 64 else 4
-        options = {"num_warps": warps, "num_stages": stages} | OPTIONS.get(kernel.__name__, {})
+        options = {"num_warps": self.warps, "num_stages": stages} | OPTIONS.get(kernel.__name__, {})
         launch(kernel, programs, self.device, *arguments, FORM=self.form, **options)
 
 
