@@ -1,6 +1,7 @@
 """One TriCore block: projections and gates around the three operators."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -34,12 +35,13 @@ def init_linear(layer: nn.Linear) -> None:
         init.uniform_(parameter, -bound, bound)
 
 
-def _mlp(inputs: int, hidden: int, outputs: int, activation: nn.Module) -> nn.Sequential:
-    layers = {"up": nn.Linear(inputs, hidden), "activation": activation, "down": nn.Linear(hidden, outputs)}
-    mlp = nn.Sequential()
-    for name, layer in layers.items():
-        mlp.add_module(name, layer)
-    return mlp
+class MLP(nn.Module):
+    def __init__(self, inputs: int, hidden: int, outputs: int, activation: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.up, self.activation, self.down = nn.Linear(inputs, hidden), activation, nn.Linear(hidden, outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down(self.activation(self.up(x)))
 
 
 class TriCoreBlock(GradientCheckpointingLayer):
@@ -53,8 +55,8 @@ class TriCoreBlock(GradientCheckpointingLayer):
         self.input_norm = nn.LayerNorm(width)
         self.surprise_proj = nn.Linear(width, 2 * width)  # W_u above W_s
         self.base_decay = nn.Parameter(torch.empty(width))
-        self.write_gate = _mlp(width, width // 2, heads, nn.SiLU())
-        self.trace_gate = _mlp(width, width // 2, heads, nn.SiLU())
+        self.write_gate = MLP(width, width // 2, heads, functional.silu)
+        self.trace_gate = MLP(width, width // 2, heads, functional.silu)
         self.gate_offset_proj = nn.Linear(width, 2 * heads)  # W_t
 
         self.address_proj = nn.Linear(width, 4 * heads * size, bias=False)  # W_a, W_q, W_k and W_v, stacked
@@ -65,7 +67,7 @@ class TriCoreBlock(GradientCheckpointingLayer):
         self.out_proj = nn.Linear(heads * size, width, bias=False)
 
         self.mlp_norm = nn.LayerNorm(width)
-        self.mlp = _mlp(width, 2 * width, width, nn.GELU())
+        self.mlp = MLP(width, 2 * width, width, functional.gelu)
         self.output_norm = nn.LayerNorm(width)
         self.init_own_weights()
 
@@ -77,8 +79,8 @@ class TriCoreBlock(GradientCheckpointingLayer):
         init.constant_(self.fast_lr, 2.2)
         init.copy_(self.fast_decay, torch.tensor(config.fast_decay_per_head))
         for gate, bias in ((self.write_gate, 1.0), (self.trace_gate, 0.0)):
-            init.normal_(gate.get_parameter("down.weight"), std=SMALL_INIT_STD)
-            init.constant_(gate.get_parameter("down.bias"), bias)
+            init.normal_(gate.down.weight, std=SMALL_INIT_STD)
+            init.constant_(gate.down.bias, bias)
         init.zeros_(self.gate_offset_proj.bias)
         for offset in (self.hop, self.gate_offset_proj.weight):
             init.normal_(offset, std=0.0 if config.zero_init_offsets else SMALL_INIT_STD)
@@ -120,7 +122,7 @@ class TriCoreBlock(GradientCheckpointingLayer):
 
         u = self.input_norm(hidden_states)
         summary, surprise, h = operators.surprise_scan(
-            self.surprise_proj(u).unflatten(-1, (2, -1)),
+            self.surprise_proj(u).view(batch, length, 2, -1),
             self.base_decay.to(exact).sigmoid(),
             h,
             events,
@@ -130,7 +132,7 @@ class TriCoreBlock(GradientCheckpointingLayer):
         z = summary.to(hidden_states.dtype)
 
         if config.enable_fast_weight:
-            addresses = self.address_proj(u).unflatten(-1, (4, config.num_heads, -1))
+            addresses = self.address_proj(u).view(batch, length, 4, *p.shape[1:])
             write_keys, values, read_keys, p = operators.trace_scan(addresses, gates.trace, p, events)
             recalled, fast = operators.memory(
                 write_keys,
@@ -162,6 +164,6 @@ class TriCoreBlock(GradientCheckpointingLayer):
             return Gates(surprise, opened, opened, hop_weights)
 
         logits = torch.stack([self.write_gate(u), self.trace_gate(u)], -1) + (surprise - 0.5)[..., None, None]
-        logits = logits.add(self.gate_offset_proj(u).unflatten(-1, (-1, 2)), alpha=GATE_GAIN)
+        logits = logits.add(self.gate_offset_proj(u).view_as(logits), alpha=GATE_GAIN)
         write, trace = (logits if gate_bias is None else logits + gate_bias).sigmoid().unbind(-1)
         return Gates(surprise, write, trace, hop_weights)

@@ -11,6 +11,8 @@ from .cache_tricore import TriCoreCache, token_checksum
 from .configuration_tricore import TriCoreConfig
 from .inputs_tricore import CACHE_NAME, check_token_ids, pick_cache
 
+_NOT_FOR_FORWARD = ("next_sequence_length", "is_first_iteration", "labels")
+
 
 def _has_read_start_of(cache: TriCoreCache, prompt: Tensor, attention_mask: Tensor | None) -> bool:
     seen = cache.seen_tokens
@@ -68,7 +70,11 @@ class TriCoreGenerationMixin(GenerationMixin):
     def prepare_inputs_for_generation(
         self, input_ids: Tensor, *args: Any, inputs_embeds: Tensor | None = None, **kwargs: Any
     ) -> dict[str, Any]:
-        """Transformers drops ids that are given beside embeddings, and the token roles need them."""
+        if kwargs.get("next_sequence_length") == 1 and inputs_embeds is None and kwargs.get("position_ids") is None:
+            # The library's general version inspects signatures at every token, for a fifth of a small model's time.
+            passed_on = {name: x for name, x in kwargs.items() if name not in _NOT_FOR_FORWARD}
+            return {"input_ids": input_ids[:, -1:].to(self.device), **passed_on}
+        # Transformers drops ids that are given beside embeddings, and the token roles need them.
         inputs = super().prepare_inputs_for_generation(input_ids, *args, inputs_embeds=inputs_embeds, **kwargs)
         embeddings = inputs.get("inputs_embeds")
         if embeddings is not None and input_ids.shape == embeddings.shape[:2]:

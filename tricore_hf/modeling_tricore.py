@@ -37,7 +37,7 @@ class TokenRoles(nn.Module):
 
     def __init__(self, config: TriCoreConfig) -> None:
         super().__init__()
-        self.config = config
+        self.config, self.has_roles = config, config.has_roles
         shape = (config.vocab_size, 2 * config.num_heads)
         self.table = nn.Parameter(torch.empty(shape)) if config.use_token_gate_table else None
         self.register_buffer("roles", torch.empty(config.vocab_size, 3, dtype=torch.bool), persistent=False)
@@ -59,11 +59,13 @@ class TokenRoles(nn.Module):
 
     def forward(self, ids: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """The bias of the write and trace gates' logits [B, T, H or 1, 2], and the events [B, T]."""
-        roles = functional.embedding(ids, self.roles)
         if self.table is None:
             bias = torch.zeros(1, dtype=dtype, device=ids.device)
         else:
-            bias = GATE_GAIN * functional.embedding(ids, self.table).to(dtype).unflatten(-1, (-1, 2))
+            bias = GATE_GAIN * functional.embedding(ids, self.table).to(dtype).view(*ids.shape, -1, 2)
+        if not self.has_roles:
+            return bias, torch.zeros_like(ids, dtype=torch.uint8)
+        roles = functional.embedding(ids, self.roles)
         penalty = torch.inf if self.config.role_penalty is None else self.config.role_penalty
         return torch.where(roles[..., None, :2], bias - penalty, bias), roles[..., 2].to(torch.uint8) * RESET_TRACE
 

@@ -7,6 +7,7 @@ from evaluation.records import DOCS, RESULTS, ROOT, write_rows
 from evaluation.study import decode_profile
 from evaluation.study.arms import LABELS, SEEDS
 from evaluation.study.probes import RECALL_LENGTHS
+from evaluation.study.report import write_report
 from evaluation.study.runner import Study
 from evaluation.timing import default_device
 from tricore_hf.commands.common import Parser
@@ -53,8 +54,6 @@ def main(
         if decode and not profile.exists():
             contexts = decode_profile.CONTEXTS[:2] if smoke else decode_profile.CONTEXTS
             write_rows(profile, decode_profile.measure(device, contexts, budget=0.01 if smoke else 0.5))
-
-    from evaluation.study.report import write_report
 
     print(f"Wrote {write_report(records, output_dir or DOCS)}")
 

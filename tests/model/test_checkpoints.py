@@ -56,7 +56,7 @@ def test_what_a_checkpoint_holds(backbone, tmp_path, monkeypatch):
     model = make_model().model if backbone else make_model()
     model(random_ids(1, 2))
     model.save_pretrained(tmp_path)
-    code = ["backends", "block", "cache", "configuration", "generation", "inputs", "modeling", "ops"]
+    code = ["backends", "block", "cache", "configuration", "generation", "inputs", "loss", "modeling", "ops"]
     files = {"config.json", "model.safetensors", *(f"{name}_tricore.py" for name in code)}
     assert {path.name for path in tmp_path.iterdir()} - {"generation_config.json"} == files
     text = (tmp_path / "config.json").read_text()

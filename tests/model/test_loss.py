@@ -2,7 +2,8 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy, pad
 
-from tests.model.helpers import assert_close, assert_equal, gradients, make_model, random_ids
+from tests.model.helpers import VOCAB, assert_close, assert_equal, gradients, make_model, random_ids
+from tricore_hf import loss_tricore
 
 
 @pytest.fixture
@@ -80,3 +81,31 @@ def test_a_training_step_never_waits_for_the_gpu(backend, mixed, monkeypatch):
         step()
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("logits_to_keep", [0, 1])
+def test_a_large_vocabulary_is_scored_in_chunks_with_the_same_result(monkeypatch, logits_to_keep):
+    model, ids = make_model(dtype=torch.float32), random_ids(3, 11)
+    labels = ids.masked_fill(ids < 3, -100)
+    whole = model(ids, labels=labels).loss
+    expected = gradients(model, whole)
+
+    monkeypatch.setattr(loss_tricore, "LOGITS_PER_CHUNK", 4 * VOCAB)
+    kept_rows = []
+
+    def note(tensor):
+        if tensor.shape[-1:] == (VOCAB,) and tensor.grad_fn is not None and "LogSoftmax" in tensor.grad_fn.name():
+            kept_rows.append(len(tensor))
+        return tensor
+
+    scored_rows = []
+    score = model.loss_function
+    model.loss_function = lambda logits, *args, **kwargs: (
+        scored_rows.append(len(logits)) or score(logits, *args, **kwargs)
+    )
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        chunked = model(ids, labels=labels, logits_to_keep=logits_to_keep).loss
+    assert scored_rows == [4] * 8 + [1]
+    assert kept_rows == []
+    assert_close(chunked, whole)
+    assert_close(gradients(model, chunked), expected)

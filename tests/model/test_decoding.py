@@ -1,0 +1,115 @@
+"""Single tokens through `TriCoreStream`: plain, graphed or compiled, they give the model's own logits."""
+
+import pytest
+import torch
+
+from tests.model.helpers import VOCAB, assert_close, cache_after, make_model, random_ids
+from tricore_hf import TriCoreStream, decoding
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def feed_singly(stream, ids):
+    return torch.stack([stream.feed(token) for token in ids.split(1, 1)], 1)
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    """Records each compilation, and puts the plain step in its place."""
+    batches = []
+
+    def compile_step(model, ids, state):
+        batches.append(len(ids))
+        return torch.no_grad()(decoding.DecodeStep(model))
+
+    monkeypatch.setattr(decoding, "compile_step", compile_step)
+    return batches
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+@pytest.mark.parametrize("where", DEVICES)
+def test_the_compiled_step_equals_one_pass_and_follows_the_weights(where, batch):
+    model, ids = make_model(where, torch.float32, tie_word_embeddings=batch > 1), random_ids(batch, 30, where)
+    stream = TriCoreStream(model, compile=True)
+    start = feed_singly(stream, ids[:, :10])
+    branch = stream.cache.detach()
+    forward, model.forward = model.forward, None  # nothing may fall back to plain calls
+    rest = feed_singly(stream, ids[:, 10:])
+    model.forward = forward
+    assert_close(torch.cat([start, rest], 1), model(ids).logits)
+    assert_close(branch.states, cache_after(model, ids[:, :10]).states)
+    assert torch.equal(stream.cache.checksum, cache_after(model, ids).checksum)
+    with torch.no_grad():
+        model.lm_head.weight.zero_()
+    assert not stream.feed(ids[:, :1]).any()
+
+
+@pytest.mark.parametrize("where", DEVICES)
+def test_single_tokens_mix_with_longer_feeds_and_a_replaced_state(where):
+    model, ids = make_model(where, torch.float32), random_ids(2, 70, where)
+    stream = TriCoreStream(model)
+    feed_singly(stream, ids[:, :25])
+    stream.feed(ids[:, 25:30])
+    assert_close(feed_singly(stream, ids[:, 30:40]), model(ids).logits[:, 30:40])
+    stream.cache.batch_select_indices([1])
+    assert_close(feed_singly(stream, ids[1:, 40:]), model(ids).logits[1:, 40:])
+    with pytest.raises(ValueError, match="batch size"):
+        stream.feed(ids[:, :1])
+
+
+def test_only_a_long_decode_compiles(compilations, monkeypatch):
+    monkeypatch.setattr(decoding, "COMPILE_AFTER_TOKENS", 30)
+    stream, ids = TriCoreStream(make_model()), random_ids(2, 40)
+    stream.feed(random_ids(2, 100))
+    feed_singly(stream, ids[:, :29])
+    assert compilations == []
+    feed_singly(stream, ids[:, 29:])
+    assert compilations == [2]
+    with pytest.raises(ValueError, match="outside the vocabulary"):
+        stream.feed(torch.full((2, 1), VOCAB))
+
+
+def test_a_converted_model_is_compiled_again(compilations):
+    model, ids = make_model(), random_ids(1, 3)
+    stream = TriCoreStream(model, compile=True)
+    feed_singly(stream, ids)
+    model.float()
+    assert feed_singly(stream, ids).dtype == torch.float32
+    assert compilations == [1, 1]
+
+
+def test_hooks_keep_being_called(compilations):
+    model, calls = make_model(), []
+    model.model.layers[0].register_forward_hook(lambda *_: calls.append(1))
+    feed_singly(TriCoreStream(model, compile=True), random_ids(1, 5))
+    assert (len(calls), compilations) == (5, [])
+
+
+def test_decoding_goes_on_where_no_compiler_is_installed(monkeypatch):
+    model, ids, warnings = make_model(num_hidden_layers=1), random_ids(1, 5), []
+    monkeypatch.setattr(decoding.logger, "warning", warnings.append)
+    with torch._inductor.config.patch({"cpp.cxx": (None, "no-such-compiler"), "fx_graph_cache": False}):
+        assert_close(feed_singly(TriCoreStream(model, compile=True), ids), model(ids).logits)
+    assert len(warnings) == 1
+    assert "without compiling" in warnings[0]
+
+
+@pytest.mark.parametrize(
+    "settings", [{"temperature": 0}, {"temperature": 0.7}, {"temperature": 2.0, "top_k": 4, "top_p": 0.8}], ids=str
+)
+def test_the_stream_samples_as_generate_does(settings):
+    model, prompt = make_model(), random_ids(3, 5)
+    sampling = {"do_sample": True, "top_k": 0} | settings if settings["temperature"] else {}
+    torch.manual_seed(1)
+    expected = model.generate(prompt, max_new_tokens=12, **sampling)
+    stream = TriCoreStream(model)
+    stream.feed(prompt)
+    torch.manual_seed(1)
+    tokens = [*stream.generate(5, **settings), *stream.generate(7, **settings)]
+    assert torch.equal(torch.stack(tokens, 1), expected[:, 5:])
+    assert_close(stream.cache.states, cache_after(model, expected).states)
+
+
+def test_generating_needs_a_prompt():
+    with pytest.raises(ValueError, match="at least one token"):
+        TriCoreStream(make_model()).generate(3)
