@@ -7,8 +7,8 @@ from transformers.utils import logging
 from tricore_hf.data.programs import Mutation
 from tricore_hf.data.task import answers_of
 from tricore_hf.loss_tricore import IGNORED_LABEL
-from tricore_hf.train.loop import train
 from tricore_hf.train.recipe import Recipe, RunOptions
+from tricore_hf.train.run import train
 
 FOLDER = "runs/demo"
 PROGRAM = """\

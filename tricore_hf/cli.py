@@ -9,6 +9,7 @@ from huggingface_hub.errors import StrictDataclassError
 from transformers.utils import logging
 
 from tricore_hf.commands.common import Parser
+from tricore_hf.train.interrupts import Interrupted
 
 COMMANDS = {
     "train": "train a model on a track or on text",
@@ -16,6 +17,7 @@ COMMANDS = {
     "evaluate": "score a trained run",
     "inspect": "draw a model's gates on one input",
     "data": "export the tracks as a Parquet dataset",
+    "push": "publish a trained run on the Hub",
 }
 
 
@@ -40,5 +42,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     logging.disable_progress_bar()
     try:
         _dispatch(name, arguments[1:])
-    except (OSError, ValueError, FloatingPointError, StrictDataclassError) as error:
+    except Interrupted as stop:
+        print(stop, file=sys.stderr)
+        sys.exit(stop.exit_code)
+    except (OSError, ValueError, FloatingPointError, MemoryError, StrictDataclassError) as error:
         sys.exit(f"tricore {name}: error: {error}")

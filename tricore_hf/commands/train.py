@@ -32,7 +32,7 @@ def main(parser: ArgumentParser, arguments: Sequence[str]) -> None:
     recipe, options = parse(parser, arguments)
     from accelerate import PartialState
 
-    from tricore_hf.train.loop import train
+    from tricore_hf.train.run import train
 
     record = train(recipe, options)
     summary = f"Trained {record['parameters']:,} parameters in {record['train_seconds']:.0f} s"

@@ -2,18 +2,19 @@
 
 import math
 import time
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
-from pathlib import Path
 
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs
 from torch import Tensor
 from tqdm import tqdm
 
-from tricore_hf.train import run_folder
+from tricore_hf.train.checkpoint import Progress
+from tricore_hf.train.memory_estimate import check_fits
 from tricore_hf.train.models import build_model
 from tricore_hf.train.optimizer import learning_rate
-from tricore_hf.train.recipe import Recipe, RunOptions
+from tricore_hf.train.recipe import Recipe
 from tricore_hf.train.record import Record, describe_model, hardware, versions
 from tricore_hf.train.scoring import predict
 from tricore_hf.train.sources import load_source
@@ -24,19 +25,20 @@ STEPS_PER_REPORT = 10  # reading the loss waits for the device
 
 
 class Training:
-    """One recipe's model, data and optimizer. `run` trains and scores it, and writes nothing."""
+    """One recipe's model, data and optimizer. It trains and scores, and writes nothing."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        self.source = load_source(recipe)
+    def __init__(self, recipe: Recipe, trackers: Sequence[str] = (), log_dir: str | None = None) -> None:
         flags = recipe.model
-        has_unused_parameters = not (
-            flags.enable_surprise_gate and flags.enable_fast_weight and flags.enable_adaptive_loop
-        )
+        uses_all_parameters = flags.enable_surprise_gate and flags.enable_fast_weight and flags.enable_adaptive_loop
         self.accelerator = accelerator = Accelerator(
             mixed_precision=recipe.mixed_precision,
-            kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=has_unused_parameters)],
+            log_with=list(trackers),
+            project_dir=log_dir,
+            kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=not uses_all_parameters)],
         )
-        self.recipe = recipe.changed(mixed_precision=accelerator.mixed_precision)
+        if missing := set(trackers) - set(map(str, accelerator.log_with)):  # accelerate would skip it silently
+            raise ValueError(f"The tracker {missing.pop()} is not installed.")
+        self.recipe = recipe = recipe.changed(mixed_precision=accelerator.mixed_precision)
         parts = accelerator.num_processes * recipe.gradient_accumulation_steps
         if recipe.batch_size % parts:
             raise ValueError(
@@ -45,11 +47,14 @@ class Training:
             )
         share = recipe.batch_size // accelerator.num_processes
         self.rows = slice(accelerator.process_index * share, (accelerator.process_index + 1) * share)
+        self.source = load_source(recipe)
+        check_fits(recipe, self.source, accelerator)
 
         torch.manual_seed(recipe.seed)
         self.model = build_model(recipe.model, self.source)
         tokens = share * self.source.row_length
         self.stepper = Stepper(self.model, recipe, accelerator, tokens, self.source.next_token_weight)
+        self.progress = Progress()
 
     def step(self, index: int) -> Tensor:
         batch = self.source.batch(index, self.rows, self.accelerator.device)
@@ -61,50 +66,55 @@ class Training:
     def evaluate(self, final: bool) -> Metrics:
         return self.source.evaluate(self.predict, final)
 
-    def run(self, progress: bool = False) -> Record:
-        recipe, accelerator = self.recipe, self.accelerator
+    def progress_bar(self, visible: bool) -> tqdm:
+        hidden = not (visible and self.accelerator.is_main_process)
+        return tqdm(total=self.recipe.steps, initial=self.progress.step, unit="step", disable=hidden)
+
+    def advance(self, bar: tqdm, should_pause: Callable[[], bool] = lambda: False) -> None:
+        """Train to the end, or until `should_pause` holds after a step. The processes must agree on that."""
+        recipe, progress = self.recipe, self.progress
         validate_after = {recipe.steps * (i + 1) // recipe.evaluations for i in range(recipe.evaluations)}
-        history: list[Record] = []
         losses: list[Tensor] = []
-        shown: dict[str, str] = {}
-        seconds, resumed_at = 0.0, time.perf_counter()
-        with tqdm(total=recipe.steps, unit="step", disable=not (progress and accelerator.is_main_process)) as bar:
-            for step in range(1, recipe.steps + 1):
-                losses.append(self.step(step - 1))
-                if step % STEPS_PER_REPORT and step not in validate_after and step < recipe.steps:
-                    continue
-                loss = accelerator.reduce(torch.stack(losses).mean(), "mean").item()
-                if not math.isfinite(loss):
-                    raise FloatingPointError(f"The loss is {loss} by step {step}. Try a lower --learning_rate.")
-                seconds += time.perf_counter() - resumed_at
-                history.append({"step": step, "seconds": round(seconds, 3), "loss": round(loss, 5)})
-                shown["loss"] = f"{loss:.3f}"
-                if step in validate_after:
-                    history[-1]["validation"] = scores = self.evaluate(final=False)
-                    shown["validation"] = f"{scores['loss']:.3f}" if "loss" in scores else f"{scores['accuracy']:.1%}"
-                bar.set_postfix(shown, refresh=False)
-                bar.update(len(losses))
-                losses.clear()
-                resumed_at = time.perf_counter()
+        paused, started = False, time.perf_counter()
+        while progress.step < recipe.steps and not paused:
+            losses.append(self.step(progress.step))
+            progress.step += 1
+            bar.update()
+            paused, validates = should_pause(), progress.step in validate_after
+            if paused or validates or progress.step % STEPS_PER_REPORT == 0 or progress.step == recipe.steps:
+                loss = self.accelerator.reduce(torch.stack(losses).mean(), "mean").item()
+                progress.seconds += time.perf_counter() - started
+                self._report(loss, validates, bar)
+                losses, started = [], time.perf_counter()
+
+    def _report(self, loss: float, validates: bool, bar: tqdm) -> None:
+        step, history = self.progress.step, self.progress.history
+        if not math.isfinite(loss):
+            raise FloatingPointError(f"The loss is {loss} by step {step}.")
+        history.append({"step": step, "seconds": round(self.progress.seconds, 3), "loss": round(loss, 6)})
+        logged = {"train/loss": loss, "train/learning_rate": learning_rate(self.recipe, step - 1)}
+        if validates:
+            history[-1]["validation"] = scores = self.evaluate(final=False)
+            logged |= {f"validation/{name}": value for name, value in scores.items() if value is not None}
+            score = f"accuracy {scores['accuracy']:.1%}" if "floor" in scores else f"loss {scores['loss']:.3f}"
+            bar.set_description(f"validation {score}", refresh=False)
+        bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
+        self.accelerator.log(logged, step)
+
+    def finish(self) -> Record:
+        """Score the model on the test set, and describe the run."""
         return {
-            "recipe": asdict(recipe),
+            "recipe": asdict(self.recipe),
             "metrics": self.evaluate(final=True),
             **describe_model(self.model),
-            "train_seconds": round(seconds, 2),
-            "hardware": hardware(accelerator.device),
+            "train_seconds": round(self.progress.seconds, 2),
+            "hardware": hardware(self.accelerator.device),
             "cuda_graph": self.stepper.graphed,
-            "processes": accelerator.num_processes,
+            "processes": self.accelerator.num_processes,
             "versions": versions(),
-            "history": history,
+            "history": self.progress.history,
         }
 
-
-def train(recipe: Recipe, options: RunOptions) -> Record:
-    """Train a recipe, and save the model, its tokenizer and the run record."""
-    training = Training(recipe)
-    run_folder.claim(options)
-    record = training.run(options.progress)
-    if training.accelerator.is_main_process:
-        run_folder.publish(Path(options.output_dir), training.model, training.source.tokenizer, record)
-    training.accelerator.end_training()
-    return record
+    def run(self) -> Record:
+        self.advance(self.progress_bar(visible=False))
+        return self.finish()

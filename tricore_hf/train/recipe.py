@@ -2,12 +2,22 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal, Self
 
 from tricore_hf.data.tracks import SOURCE_CODE_CONTEXT, get_task, get_track
 
 Architecture = Literal["tricore", "gpt2", "mamba2"]
+# The data may have moved, and is recognised by its content. The other settings only trade time for memory.
+_FREE_ON_RESUME = {
+    "text",
+    "dataset",
+    "model",
+    "gradient_accumulation_steps",
+    "gradient_checkpointing",
+    "compile",
+    "cuda_graph",
+}
 
 
 def _require_at_least(minimum: float, recipe: object, *names: str) -> None:
@@ -158,6 +168,15 @@ class Recipe:
     def from_dict(cls, values: Mapping[str, Any]) -> Self:
         return cls(**{**values, "model": ModelRecipe(**values["model"])})
 
+    def check_continues(self, earlier: Self) -> None:
+        """Raise unless a run of `earlier` that goes on under this recipe is still the same run."""
+        now, before = (asdict(x) | {f"model.{k}": v for k, v in asdict(x.model).items()} for x in (self, earlier))
+        now["mixed_precision"] = self.mixed_precision or earlier.mixed_precision
+        names = [name for name in now if name not in _FREE_ON_RESUME and now[name] != before[name]]
+        if names:
+            changes = "; ".join(f"{name} was {before[name]} and is now {now[name]}" for name in names)
+            raise ValueError(f"Cannot resume with a different recipe: {changes}.")
+
     def changed(self, model: Mapping[str, Any] | None = None, **changes: Any) -> Self:
         """A copy with some fields replaced, those of the model included."""
         return replace(self, model=replace(self.model, **model or {}), **changes)
@@ -170,9 +189,24 @@ class RunOptions:
     Args:
         output_dir: The folder for the model and its run record.
         overwrite: Whether to replace a run that is already there.
+        resume: Whether to go on from the folder's checkpoint, if it has one.
+        checkpoint_seconds: How long to train between checkpoints.
+        trackers: accelerate's trackers to log to, as in `--trackers [tensorboard]`.
         progress: Whether to show a progress bar.
+        push_to_hub: A Hub repository, as `user/name`, to publish the finished model in.
+        public: Whether to create that repository public instead of private.
     """
 
     output_dir: str
     overwrite: bool = False
+    resume: bool = False
+    checkpoint_seconds: float = 120.0
+    trackers: list[str] = field(default_factory=list)
     progress: bool = True
+    push_to_hub: str | None = None
+    public: bool = False
+
+    def __post_init__(self) -> None:
+        _require_at_least(0, self, "checkpoint_seconds")
+        if self.overwrite and self.resume:
+            raise ValueError("Give --overwrite or --resume, not both.")

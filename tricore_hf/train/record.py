@@ -46,13 +46,6 @@ def describe_model(model: PreTrainedModel) -> Record:
     return description
 
 
-def write_record(record: Record, path: Path) -> None:
-    """Written under another name first, so that an interruption never leaves half a record."""
-    partial = path.with_name(f"{path.name}.partial")
-    partial.write_text(json.dumps(record, indent=1) + "\n", encoding="utf-8")
-    partial.replace(path)
-
-
 def read_record(run: str | Path) -> Record:
     path = Path(run, RECORD_NAME)
     if not path.is_file():

@@ -1,33 +1,66 @@
-"""The folder that a run writes to."""
+"""The folder that a run writes to: a checkpoint while it trains, and then the model, its card and its record."""
 
-import os
-import tempfile
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
+from filelock import FileLock, Timeout
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from tricore_hf.cards import write_model_card
+from tricore_hf.train.files import STAGING_PREFIX, replacing, staging
 from tricore_hf.train.recipe import RunOptions
-from tricore_hf.train.record import RECORD_NAME, Record, write_record
+from tricore_hf.train.record import RECORD_NAME, Record, read_record
+
+CHECKPOINT_NAME = "checkpoint.safetensors"
+_LOCK_NAME = f"{STAGING_PREFIX}lock"
 
 
-def claim(options: RunOptions) -> None:
-    """Make the folder, or refuse before any time is spent."""
-    folder = Path(options.output_dir)
-    folder.mkdir(parents=True, exist_ok=True)
-    if (folder / RECORD_NAME).exists():
-        if not options.overwrite:
-            raise FileExistsError(f"{folder} already holds a run. Choose another --output_dir, or add --overwrite.")
-    elif any(folder.iterdir()):
-        raise FileExistsError(f"{folder} holds files that are not a run's. Choose an empty or new --output_dir.")
-    with tempfile.TemporaryFile(dir=folder):
-        pass
+class RunFolder:
+    """Refuses, on creation, a folder that the options do not allow the run to write to."""
 
+    def __init__(self, options: RunOptions) -> None:
+        self.path = path = Path(options.output_dir).expanduser()
+        self.checkpoint = path / CHECKPOINT_NAME
+        self.is_unfinished = self.checkpoint.exists()
+        self.is_finished = (path / RECORD_NAME).exists() and not self.is_unfinished
+        if self.is_unfinished or self.is_finished:
+            if not (options.overwrite or options.resume):
+                how = "add --resume to go on with it" if self.is_unfinished else "choose another --output_dir"
+                raise FileExistsError(f"{path} already holds a run. Either {how}, or add --overwrite to replace it.")
+        elif path.exists() and any(not x.name.startswith(".") for x in path.iterdir()):
+            raise FileExistsError(f"{path} holds files that are not a run's. Choose an empty or new --output_dir.")
 
-def publish(folder: Path, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, record: Record) -> None:
-    """Save the finished run. A run that it replaces stays whole until every new file is on the disk."""
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as staging:
-        model.save_pretrained(staging)
-        tokenizer.save_pretrained(staging)
-        for file in Path(staging).iterdir():
-            os.replace(file, folder / file.name)
-    write_record(record, folder / RECORD_NAME)
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Keep other runs out, and clear away what a killed one was writing."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(self.path / _LOCK_NAME).acquire(timeout=0)
+        except Timeout:
+            raise FileExistsError(f"Another run is writing to {self.path} right now.") from None
+        with lock:
+            for leftover in self.path.glob(f"{STAGING_PREFIX}*/"):
+                shutil.rmtree(leftover)
+            yield
+
+    def publish(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, record: Record) -> None:
+        """Save the finished run, and list its files in the record.
+
+        A run that it replaces stays whole until every new file is on the disk. The checkpoint goes last, so that
+        --resume can finish the job from any point.
+        """
+        replaced = read_record(self.path)["files"] if (self.path / RECORD_NAME).exists() else []
+        with staging(self.path) as scratch:
+            model.save_pretrained(scratch)
+            tokenizer.save_pretrained(scratch)
+            write_model_card(record, scratch)
+            record["files"] = sorted(file.name for file in scratch.iterdir())
+        for file in self.path.iterdir():
+            if file.name in replaced and file.name not in record["files"]:
+                file.unlink()
+        with replacing(self.path / RECORD_NAME) as temporary:
+            temporary.write_text(json.dumps(record, indent=1) + "\n", encoding="utf-8")
+        self.checkpoint.unlink()

@@ -27,7 +27,8 @@ def predict(model: nn.Module, accelerator: Accelerator, batch: Batch) -> tuple[T
         rows = (start + accelerator.process_index * per_process + torch.arange(per_process)).clamp(max=count - 1)
         inputs = {name: x[rows].to(accelerator.device) for name, x in batch.items()}
         targets = inputs.pop("targets")
-        logits = model(**inputs, use_cache=False).logits.float()
+        with accelerator.autocast():
+            logits = model(**inputs, use_cache=False).logits.float()
         loss = functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none")
         losses.append(accelerator.gather(loss.view_as(targets)).cpu())
         likeliest.append(accelerator.gather(logits.argmax(-1)).cpu())

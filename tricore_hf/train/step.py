@@ -47,6 +47,8 @@ class Stepper:
                 if type(module).__name__ in model._no_split_modules:
                     module.compile(dynamic=False)
         model.loss_type = "ForCausalLM"  # Transformers cannot tell from a name such as GPT2LMHeadModel
+        if accelerator.distributed_type == "FSDP":  # it would round the decays to 16 bits, which autocast does not
+            accelerator.state.fsdp_plugin.mixed_precision_policy = None
         self.model, self.optimizer = accelerator.prepare(model.train(), build_optimizer(model, recipe, self.graphed))
         self._settings: dict[str, Any] = {"use_cache": False}
         if model.config.model_type == "tricore" and not next_token_weight:
@@ -56,19 +58,20 @@ class Stepper:
     def __call__(self, batch: Batch, learning_rate: float) -> Tensor:
         """Returns this process's loss, without waiting for the device."""
         set_learning_rate(self.optimizer, learning_rate)
-        return self._update(batch["input_ids"], batch["targets"])[0]
+        return self._update(*(batch[name] for name in ("input_ids", "targets", "position_ids") if name in batch))[0]
 
-    def _loss(self, ids: Tensor, targets: Tensor) -> Tensor:
-        output = self.model(ids, labels=ids, shift_labels=targets, **self._settings)
+    def _loss(self, ids: Tensor, targets: Tensor, position_ids: Tensor | None = None) -> Tensor:
+        with self.accelerator.autocast():
+            output = self.model(ids, position_ids=position_ids, labels=ids, shift_labels=targets, **self._settings)
         if not self.next_token_weight:
             return output.loss
-        next_token_loss = functional.cross_entropy(output.logits.flatten(0, 1), shifted(ids).flatten())
+        next_token_loss = functional.cross_entropy(output.logits.flatten(0, 1).float(), shifted(ids).flatten())
         return output.loss + self.next_token_weight * next_token_loss
 
-    def _run(self, ids: Tensor, targets: Tensor) -> tuple[Tensor]:
+    def _run(self, *batch: Tensor) -> tuple[Tensor]:
         accelerator, parts = self.accelerator, self.recipe.gradient_accumulation_steps
         losses = []
-        for index, part in enumerate(zip(ids.chunk(parts), targets.chunk(parts), strict=True)):
+        for index, part in enumerate(zip(*(x.chunk(parts) for x in batch), strict=True)):
             with nullcontext() if index == parts - 1 else accelerator.no_sync(self.model):
                 # Every row has as many targets as any other, so the parts' means weigh the same.
                 loss = self._loss(*(x.contiguous() for x in part)) / parts

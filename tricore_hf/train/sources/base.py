@@ -14,7 +14,7 @@ from transformers import PreTrainedTokenizerBase
 from tricore_hf.data.task import stream_seed
 from tricore_hf.loss_tricore import IGNORED_LABEL
 
-# `input_ids`, and the `targets` that the same positions must predict.
+# `input_ids`, the `targets` that the same positions must predict and, for packed documents, `position_ids`.
 Batch = dict[str, Tensor]
 # Gives a batch's loss and likeliest next token at each position, on the CPU.
 Predict = Callable[[Batch], tuple[Tensor, Tensor]]
@@ -27,6 +27,7 @@ class Source(ABC):
     longest_row: int  # in training or scoring
     generation_defaults: dict[str, Any]
     next_token_weight = 0.0
+    fingerprint = ""  # of stored data, so that a run is not resumed on other data
 
     @abstractmethod
     def batch(self, step: int, rows: slice, device: torch.device) -> Batch:

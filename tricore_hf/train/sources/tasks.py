@@ -51,6 +51,7 @@ class StoredTaskSource(TaskSource):
 
     def __init__(self, recipe: Recipe) -> None:
         from datasets import load_dataset
+        from datasets.fingerprint import Hasher
 
         super().__init__(recipe)
         dataset = load_dataset(recipe.dataset, recipe.track)
@@ -60,6 +61,7 @@ class StoredTaskSource(TaskSource):
                 f"The {recipe.track} rows of {recipe.dataset} are not samples of {self.task}. "
                 "Pass the --task options that they were exported with."
             )
+        self.fingerprint = Hasher.hash(repr([(len(x), x[:64]["text"], x[-64:]["text"]) for x in dataset.values()]))
         self.splits = dataset.with_format("torch", columns=list(self.task.sample(1, 0)))
 
     def training_block(self, index: int, count: int, device: torch.device) -> Samples:
