@@ -32,6 +32,7 @@ class Training:
         uses_all_parameters = flags.enable_surprise_gate and flags.enable_fast_weight and flags.enable_adaptive_loop
         self.accelerator = accelerator = Accelerator(
             mixed_precision=recipe.mixed_precision,
+            cpu=not torch.accelerator.is_available(),  # unless told, several CPU processes would not join up
             log_with=list(trackers),
             project_dir=log_dir,
             kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=not uses_all_parameters)],

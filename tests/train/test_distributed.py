@@ -1,0 +1,89 @@
+"""Two real CPU processes, against one process with the same global batch."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from dataclasses import asdict
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from tests.conftest import HAS_GPU
+from tricore_hf.train.loop import Training
+from tricore_hf.train.recipe import Recipe
+from tricore_hf.train.record import read_record
+
+pytestmark = pytest.mark.skipif(HAS_GPU, reason="compares CPU processes")
+ROOT = Path(__file__).parents[2]
+ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+BASE = Recipe.for_track("infix").changed(
+    {"hidden_size": 32, "num_heads": 2},
+    task={"nops": 0, "variables": 3, "queries": 3},
+    steps=6,
+    batch_size=8,
+    evaluations=0,
+)
+FLAGS = ["enable_surprise_gate", "enable_fast_weight", "enable_adaptive_loop", "enable_delta_rule"]
+RECIPES = {
+    "default": BASE,
+    **{flag: BASE.changed({flag: False}) for flag in FLAGS},
+    "no_hops": BASE.changed({"max_loops": 0}),
+    "accumulating": BASE.changed(gradient_accumulation_steps=2, gradient_checkpointing=True),
+    "gpt2": BASE.changed({"architecture": "gpt2"}),
+    "fsdp": BASE.changed(gradient_accumulation_steps=2),
+    "fsdp_tied_no_hops": BASE.changed({"tie_word_embeddings": True, "max_loops": 0}),
+}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("distributed")
+    (folder / "recipes.json").write_text(json.dumps({name: asdict(x) for name, x in RECIPES.items()}))
+    launcher = ["-m", "torch.distributed.run", "--nproc_per_node=2", "--master_addr=127.0.0.1"]
+    script = [f"--master_port={free_port()}", Path(__file__).parent / "scripts" / "two_processes.py", folder]
+    subprocess.run([sys.executable, *launcher, *script], env=ENVIRONMENT, check=True, timeout=300)
+    return folder
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_two_processes_train_as_one_does(runs, name):
+    record, single = read_record(runs / name), Training(RECIPES[name])
+    losses = torch.stack([single.step(index) for index in range(6)])
+    assert record["processes"] == 2
+    assert [x["step"] for x in record["history"]] == [2, 6]
+    assert [x["loss"] for x in record["history"]] == pytest.approx([losses[:2].mean(), losses[2:].mean()], rel=1e-5)
+    assert record["metrics"] == pytest.approx(single.evaluate(final=True), abs=5e-4)
+
+    ids = single.source.batch(9, slice(None), torch.device("cpu"))["input_ids"]
+    saved = AutoModelForCausalLM.from_pretrained(runs / name)
+    torch.testing.assert_close(saved(ids).logits, single.model(ids).logits, rtol=1e-4, atol=1e-4)
+    assert name == "gpt2" or "modeling_tricore.py" in record["files"]
+
+
+def test_the_launch_config_for_several_nodes(tmp_path):
+    """Two nodes of one process each, both on this machine."""
+    launch = [sys.executable, "-m", "accelerate.commands.launch", "--config_file=training/accelerate/multi_node.yaml"]
+    launch += ["--num_processes=2", "--main_process_ip=127.0.0.1", f"--main_process_port={free_port()}"]
+    script = ["training/train.py", "--config=training/recipes/mutation.yaml", "--steps=2", "--evaluations=0"]
+    nodes = [
+        subprocess.Popen(
+            [*launch, f"--machine_rank={rank}", *script, f"--output_dir={tmp_path}"], cwd=ROOT, env=ENVIRONMENT
+        )
+        for rank in range(2)
+    ]
+    try:
+        assert [node.wait(timeout=200) for node in nodes] == [0, 0]
+    finally:
+        for node in nodes:
+            node.terminate()
+    record = read_record(tmp_path)
+    assert (record["processes"], record["recipe"]["mixed_precision"]) == (2, "bf16")
