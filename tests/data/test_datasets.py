@@ -32,7 +32,7 @@ def test_plain_load_dataset_reads_right_and_disjoint_splits(exported, track):
 def test_source_code_rows_follow_the_text_and_no_row_crosses_a_cut(exported):
     stored = load_source(Recipe.for_track("source_code").changed(dataset=exported)).splits
     for name, tokens in python_source().items():
-        assert stored[name].tolist() == tokens[: len(tokens) // 96 * 96].tolist()
+        assert stored[name].read()["id"].tolist() == tokens[: len(tokens) // 96 * 96].tolist()
 
 
 def test_the_card_lists_every_track(exported):

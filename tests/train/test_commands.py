@@ -1,11 +1,15 @@
 """`tricore train`, `generate` and `evaluate`, as a user calls them."""
 
+import math
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from tests.data.test_corpus import as_csv, as_jsonl, write
+from tests.data.test_corpus_tokens import save_tiny_tokenizer
 from tests.train.conftest import TEXT, TINY
 from tricore_hf.commands import inspect
 from tricore_hf.commands.common import Parser
@@ -70,6 +74,37 @@ def test_text_is_learned_and_continued(tricore, text_file, tmp_path, architectur
     assert tricore(*sample, 1) == tricore(*sample, 1) != tricore(*sample, 2)
     moved = text_file.rename(tmp_path / "moved.txt")
     assert scores(tricore("evaluate", run, "--text", moved))["loss"] < 0.5
+
+
+@pytest.mark.parametrize("architecture", ["tricore", "gpt2", "mamba2"])
+def test_packed_rows_are_learned(tricore, tmp_path, architecture):
+    run, table = tmp_path / "run", write(tmp_path / "a.csv", as_csv(TEXT.splitlines(), "body"))
+    options = ["--model.architecture", architecture, "--steps", 60, "--learning_rate", "1e-2"]
+    tricore("train", "--text", table, "--output_dir", run, *TINY, *options, "--gradient_accumulation_steps", 2)
+    loss = read_record(run)["metrics"]["loss"]
+    assert loss < 1
+    assert scores(tricore("evaluate", run))["loss"] == pytest.approx(loss, abs=1e-4)
+    same_rows = write(tmp_path / "a.jsonl", as_jsonl(TEXT.splitlines()))
+    one_row = ["--max_tokens", 2000] + ["--context", 2000] * (architecture != "gpt2")
+    assert tricore("evaluate", run, "--text", same_rows, *one_row) == tricore(
+        "evaluate", run, "--text", table, *one_row
+    )
+
+
+@pytest.mark.parametrize(("kind", "architecture"), [("byte-level", "gpt2"), ("wordpiece", "tricore")])
+def test_a_tokenizer_is_saved_with_the_run_and_scored_in_bytes(tricore, text_file, tmp_path, kind, architecture):
+    run, folder = tmp_path / "run", save_tiny_tokenizer(tmp_path / "tokenizer", kind, TEXT)
+    ids = AutoTokenizer.from_pretrained(folder)(TEXT, add_special_tokens=False).input_ids
+    options = ["--tokenizer", folder, "--validation_text", text_file, "--model.architecture", architecture]
+    tricore("train", "--text", text_file, "--output_dir", run, *TINY, *options, "--steps", 2)
+    shutil.rmtree(folder)
+    saved = AutoTokenizer.from_pretrained(run)(TEXT, return_offsets_mapping=True)
+    assert saved.input_ids == ids
+    scored_bytes = len(TEXT[saved.offset_mapping[0][1] :].encode())
+    metrics = read_record(run)["metrics"]
+    assert metrics["bits_per_byte"] == pytest.approx(metrics["loss"] * (len(ids) - 1) / scored_bytes / math.log(2))
+    assert scores(tricore("evaluate", run))["bits_per_byte"] == pytest.approx(metrics["bits_per_byte"], abs=1e-4)
+    assert tricore("generate", run, "--prompt", "fox", "--max_new_tokens", 1).startswith("f")
 
 
 def test_prompts_stay_text(tricore, text_file, tmp_path):
@@ -137,6 +172,8 @@ def test_a_misspelt_recipe_key_is_named(tmp_path, capsys, yaml):
         ("--track mutation --steps 0", "steps must be"),
         ("--track mutation --learning_rate -1", "learning_rate must be"),
         ("--track mutation --model.max_loops -1", "max_loops must be"),
+        ("--track source_code --tokenizer a/b", "--tokenizer goes with --text"),
+        ("--text a.txt --text_max_tokens 0", "text_max_tokens must be"),
         ("--track nine_hop", "no track 'nine_hop'"),
     ],
 )

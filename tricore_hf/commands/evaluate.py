@@ -3,17 +3,20 @@
 from functools import partial
 
 from tricore_hf.commands.common import check_length, format_metrics, load_checkpoint
-from tricore_hf.data.text import read_text
+from tricore_hf.data.corpus import Corpus
 from tricore_hf.train.recipe import Recipe
 from tricore_hf.train.record import read_record
 from tricore_hf.train.sources import load_source
-from tricore_hf.train.sources.text import score_text, text_splits
+from tricore_hf.train.sources.text import read_corpus, score_text, separate_validation, text_splits
 
 
 def run(
     checkpoint: str,
     *,
     text: str | None = None,
+    text_column: str | None = None,
+    text_config: str | None = None,
+    text_split: str | None = None,
     context: int | None = None,
     max_tokens: int | None = None,
     task: dict[str, int] | None = None,
@@ -22,7 +25,10 @@ def run(
 
     Args:
         checkpoint: A run's folder.
-        text: A text file to score in full, in place of the run's held-out text.
+        text: A file, a folder or a Hub dataset to score in full, in place of the run's held-out text.
+        text_column: The column of `text` to read. By default as in training.
+        text_config: The dataset's config.
+        text_split: The dataset's split. By default `train`.
         context: Tokens in each row of text. By default the training context.
         max_tokens: Score only this many tokens from the start of the text.
         task: Changes to the track's task, as in `--task.gap 48`.
@@ -31,9 +37,13 @@ def run(
 
     from tricore_hf.train.scoring import predict
 
+    if text is None and (text_column or text_config or text_split):
+        raise ValueError("--text_column, --text_config and --text_split go with --text.")
+    if max_tokens is not None and max_tokens < 2:
+        raise ValueError("Scoring needs at least two tokens.")
     recipe = Recipe.from_dict(read_record(checkpoint)["recipe"])
     recipe = recipe.changed(task=recipe.task | (task or {}), context=recipe.context if context is None else context)
-    model, _ = load_checkpoint(checkpoint)
+    model, tokenizer = load_checkpoint(checkpoint)
     predictor = partial(predict, model, Accelerator())
     if not recipe.is_text:
         if (text, context, max_tokens) != (None, None, None):
@@ -42,8 +52,13 @@ def run(
         check_length(model, source.longest_row)
         print(format_metrics(source.evaluate(predictor, final=True)))
         return
-    tokens = (text_splits(recipe)["test"] if text is None else read_text(text))[:max_tokens]
-    if len(tokens) < 2 or (max_tokens or 0) < 0:
-        raise ValueError("Scoring needs at least two tokens.")
     check_length(model, recipe.context)
-    print(format_metrics(score_text(predictor, tokens, recipe.context)))
+    if text is None:
+        recipe = recipe.changed(validation_max_tokens=max_tokens or recipe.validation_max_tokens)
+        tokens = separate_validation(recipe, tokenizer) or text_splits(recipe, tokenizer)["test"]
+    else:
+        corpus = Corpus(text, text_column or recipe.text_column, text_config, text_split)
+        tokens = read_corpus(corpus, tokenizer, max_tokens)
+    if len(tokens) < 2:
+        raise ValueError(f"{text or recipe.text} is too short: scoring needs at least two tokens.")
+    print(format_metrics(score_text(predictor, tokens, recipe)))

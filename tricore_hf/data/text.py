@@ -1,20 +1,41 @@
-"""Text as bytes."""
+"""Plain text: users' files, and the source code that Python comes with."""
 
+import gzip
 import sysconfig
+from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
+ENCODING = "utf-8-sig"  # UTF-8, less any byte-order mark
+PIECE_LENGTH = 2**16  # characters
 
-def read_text(path: str | Path) -> np.ndarray:
-    """The bytes of a UTF-8 file, without a byte-order mark and with every line ended by a plain newline."""
-    try:
-        text = Path(path).read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text: {error}. Save it as UTF-8.") from error
-    if not text.strip():
-        raise ValueError(f"{path} is empty.")
-    return np.frombuffer((text.removesuffix("\n") + "\n").encode(), np.uint8)
+
+def file_format(path: Path) -> str:
+    """The suffix that says what a file holds, such as `.csv` for `a.CSV.gz`."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def open_text(path: Path) -> IO[str]:
+    is_compressed = path.suffix.lower() == ".gz"
+    return gzip.open(path, "rt", encoding=ENCODING) if is_compressed else path.open(encoding=ENCODING)
+
+
+def text_pieces(path: Path) -> Iterator[str]:
+    """A file's text with every line ended by a plain newline.
+
+    The `text` loader of `datasets` would hold a whole line or the whole file in memory.
+    """
+    last, is_empty = "", True
+    with open_text(path) as file:
+        while piece := file.read(PIECE_LENGTH):
+            last, is_empty = piece[-1], is_empty and piece.isspace()
+            yield piece
+    if is_empty:
+        raise ValueError("it is empty.")
+    if last != "\n":
+        yield "\n"
 
 
 def python_source() -> dict[str, np.ndarray]:

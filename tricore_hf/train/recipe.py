@@ -8,9 +8,11 @@ from typing import Any, Literal, Self
 from tricore_hf.data.tracks import SOURCE_CODE_CONTEXT, get_task, get_track
 
 Architecture = Literal["tricore", "gpt2", "mamba2"]
+_TEXT_OPTIONS = ("text_column", "text_config", "text_split", "validation_text", "validation_split", "tokenizer")
 # The data may have moved, and is recognised by its content. The other settings only trade time for memory.
 _FREE_ON_RESUME = {
     "text",
+    *_TEXT_OPTIONS,
     "dataset",
     "model",
     "gradient_accumulation_steps",
@@ -81,8 +83,16 @@ class Recipe:
         track: A built-in track, such as mutation.
         task: Changes to the track's task, as in `--task.gap 48`.
         dataset: A folder or Hub repository written by `tricore data`, to take the track's rows from.
-        text: A UTF-8 text file to train on instead.
+        text: What to train on instead: a text, gzip, JSONL, CSV or Parquet file, a folder of them, or a Hub dataset.
+        text_column: The column of a table to read. By default `text`, or else the only one that holds text.
+        text_config: The dataset's config.
+        text_split: The dataset's split. By default `train`.
+        text_max_tokens: Read only this many tokens from the start of `text`, its held-out end included.
+        tokenizer: A Hub or local tokenizer for `text`, such as openai-community/gpt2. By default bytes.
         validation_fraction: The share at the end of `text` that is held out.
+        validation_text: Data to validate on instead of that share.
+        validation_split: A split to validate on instead, of `validation_text` or else of `text`.
+        validation_max_tokens: Score at most this many held-out tokens of text.
         context: Tokens in each row of text.
         steps: Optimizer steps.
         batch_size: Rows in each step, over all processes.
@@ -105,7 +115,15 @@ class Recipe:
     task: dict[str, int] = field(default_factory=dict)
     dataset: str | None = None
     text: str | None = None
+    text_column: str | None = None
+    text_config: str | None = None
+    text_split: str | None = None
+    text_max_tokens: int | None = None
+    tokenizer: str | None = None
     validation_fraction: float = 0.1
+    validation_text: str | None = None
+    validation_split: str | None = None
+    validation_max_tokens: int = 4_000_000
     context: int = 128
     model: ModelRecipe = field(default_factory=ModelRecipe)
     steps: int = 2000
@@ -129,6 +147,12 @@ class Recipe:
             raise ValueError("Give exactly one of --track and --text.")
         if self.dataset is not None and self.track is None:
             raise ValueError("--dataset needs the --track to read from it.")
+        for name in (*_TEXT_OPTIONS, "text_max_tokens"):
+            if self.text is None and getattr(self, name) is not None:
+                raise ValueError(f"--{name} goes with --text, and a track brings its own data.")
+        _require_at_least(2, self, "validation_max_tokens")
+        if self.text_max_tokens is not None:
+            _require_at_least(2, self, "text_max_tokens")
         if self.task:
             if self.track is None:
                 raise ValueError("--task changes a track's task, and text has none.")
