@@ -1,0 +1,38 @@
+"""Generates the cards of the project's own recipes from the records of real runs."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from evaluation.records import RESULTS, ROOT, Row, read_rows
+from evaluation.study.results import Results
+from tricore_hf.cards import model_card
+from tricore_hf.commands.common import Parser
+
+
+def _runs(records: Path) -> Iterator[tuple[str, Row, Row | None]]:
+    """Each card's name, its run and its baseline."""
+    study = Results(records)
+    for track in study.tracks:
+        if runs := study.runs(track, "default"):
+            yield track, runs[0], next(iter(study.runs(track, "gpt2")), None)
+    text = {row["recipe"]["model"]["architecture"]: row for row in read_rows(records / "text.jsonl")}
+    if "tricore" in text:
+        yield "text", text["tricore"], text.get("gpt2")
+
+
+def main(records: Path = RESULTS, output_dir: Path = ROOT / "model_cards") -> None:
+    """Write a card for each track of the study, and one for the text recipe.
+
+    Args:
+        records: The folder that holds tracks.jsonl and text.jsonl.
+        output_dir: The folder for the cards.
+    """
+    for name, run, baseline in _runs(records):
+        model_card(run, baseline, has_weights=False).save(path := output_dir / f"{name}.md")
+        print(f"Wrote {path}")
+
+
+if __name__ == "__main__":
+    parser = Parser(prog="python -m evaluation.cards")
+    parser.add_function_arguments(main)
+    main(**parser.parse_args())
