@@ -8,6 +8,7 @@ from pathlib import Path
 from huggingface_hub import DatasetCard, DatasetCardData
 
 from tricore_hf.data.builders import GENERATOR_VERSION, SPLITS, TrackBuilder
+from tricore_hf.data.tracks import TRACKS
 
 _CARD = """---
 {metadata}
@@ -21,7 +22,8 @@ Small tasks that test recall, multi-hop lookup and overwriting in sequence model
 ```python
 from datasets import load_dataset
 
-dataset = load_dataset("THIS_FOLDER_OR_REPOSITORY", "{first}")
+source = "PATH_OF_THIS_FOLDER"
+dataset = load_dataset(source, "{first}")
 ```
 
 | Config | Source | Train | Validation | Test |
@@ -39,6 +41,16 @@ The synthetic splits come from separate random streams. They are closed grammars
 """  # noqa: E501
 
 
+def _split_file(track: str, split: str) -> str:
+    return f"{track}/{split}.parquet"
+
+
+def exported_files(folder: Path) -> list[str]:
+    """The data files of an export, and none of the other files in its folder."""
+    names = (_split_file(track, split) for track in TRACKS for split in SPLITS)
+    return [name for name in names if (folder / name).is_file()]
+
+
 def export_tracks(folder: Path, tracks: Sequence[str], task: Mapping[str, int], train_size: int, seed: int) -> None:
     """Write <track>/<split>.parquet and README.md into a folder that is new or empty."""
     if folder.exists() and any(folder.iterdir()):
@@ -51,8 +63,8 @@ def export_tracks(folder: Path, tracks: Sequence[str], task: Mapping[str, int], 
             dataset = builder.as_dataset()
             (folder / track).mkdir(parents=True)
             for split in SPLITS:
-                dataset[split].to_parquet(folder / track / f"{split}.parquet")
-            files = [{"split": split, "path": f"{track}/{split}.parquet"} for split in SPLITS]
+                dataset[split].to_parquet(folder / _split_file(track, split))
+            files = [{"split": split, "path": _split_file(track, split)} for split in SPLITS]
             configs.append({"config_name": track, "data_files": files})
             source = f"The standard library of Python {platform.python_version()}, under the PSF licence, as bytes"
             sizes = " | ".join(f"{len(dataset[split]):,}" for split in SPLITS)
