@@ -5,9 +5,11 @@ from typing import Any
 
 import torch
 from jsonargparse import ArgumentParser
+from safetensors import SafetensorError
 from tokenizers.models import WordLevel
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, has_file
 
 _SHARES = ("accuracy", "floor", "confusion")
 
@@ -25,7 +27,19 @@ class Parser(ArgumentParser):
 def load_checkpoint(checkpoint: str) -> tuple[PreTrainedModel, Any]:
     """The model, on an accelerator if there is one, and its tokenizer. No code from the checkpoint is run."""
     device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
-    model = AutoModelForCausalLM.from_pretrained(checkpoint, trust_remote_code=False)
+    config = AutoConfig.from_pretrained(checkpoint, trust_remote_code=False)
+    if not any(has_file(checkpoint, name) for name in (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME)):
+        raise FileNotFoundError(
+            f"{checkpoint} has no {SAFE_WEIGHTS_NAME}. Pickled weights, such as pytorch_model.bin, are never read."
+        )
+    try:
+        model, report = AutoModelForCausalLM.from_pretrained(
+            checkpoint, config=config, trust_remote_code=False, output_loading_info=True
+        )
+    except SafetensorError as error:
+        raise ValueError(f"The weights in {checkpoint} are truncated or damaged: {error}") from error
+    if missing := report["missing_keys"]:  # Transformers would fill them with random values
+        raise ValueError(f"The weights in {checkpoint} lack {', '.join(sorted(missing))}.")
     return model.to(device), AutoTokenizer.from_pretrained(checkpoint, trust_remote_code=False)
 
 
