@@ -18,6 +18,7 @@ from .generation_tricore import TriCoreGenerationMixin
 from .inputs_tricore import CACHE_NAME, check_embeddings, check_token_ids, mark_pads_and_starts, pick_cache
 from .loss_tricore import next_token_loss
 from .ops_tricore import RESET_TRACE
+from .publishing_tricore import PublishesItsFolder
 
 
 @dataclass
@@ -70,7 +71,7 @@ class TokenRoles(nn.Module):
         return torch.where(roles[..., None, :2], bias - penalty, bias), roles[..., 2].to(torch.uint8) * RESET_TRACE
 
 
-class TriCorePreTrainedModel(PreTrainedModel):
+class TriCorePreTrainedModel(PublishesItsFolder, PreTrainedModel):
     config: TriCoreConfig
     config_class = TriCoreConfig
     base_model_prefix = "model"
