@@ -42,10 +42,10 @@ def slow_to_forget(call, openness):
 
 
 @both_scans
-def test_the_last_sweep_repairs_some_segments_and_skips_others(operator, monkeypatch):
+def test_repairs_redo_some_segments_and_skip_others(operator, monkeypatch):
     monkeypatch.setattr(scan, "SEGMENT_LENGTH", 8)
     monkeypatch.setattr(scan, "WARM_UP_LENGTH", 8)
-    monkeypatch.setattr(scan, "PARALLEL_REPAIRS", 1)
+    monkeypatch.setattr(scan, "REPAIR_SPANS", (3,))
     events = random_events(2, 61, start=0, reset=0)
     events[:, 35] = oracle.START
     assert_matches_oracle(slow_to_forget(random_call(operator, length=61, events=events), 0.05), GPU)
@@ -57,7 +57,8 @@ def test_the_gpu_tiling_of_the_scans(operator, monkeypatch):
     assert_matches_oracle(random_call(operator, 1, 7, heads=3, size=48, events=random_events(1, 7)), GPU)
 
 
-def test_a_program_of_the_memory_takes_several_chunks(monkeypatch):
+def test_the_memory_as_on_long_rows_with_kept_writes_and_several_chunks_a_program(monkeypatch):
+    monkeypatch.setattr(memory, "LONG_ROW", 64)
     monkeypatch.setattr(memory, "READ_BACKWARD_PROGRAMS", 1)
     assert_matches_oracle(random_call("memory", batch=1, length=70, hops=1), GPU)
 
@@ -98,8 +99,7 @@ def test_a_cpu_is_refused_without_the_interpreter(monkeypatch):
         (64, 0, torch.bfloat16),
         (64, 2, torch.bfloat16),
         (128, 2, torch.bfloat16),
-        (32, 15, torch.float32),
-        (32, 4, torch.bfloat16),
+        (32, 3, torch.bfloat16),
         (80, 1, torch.bfloat16),
         (24, 1, torch.bfloat16),
         (64, 2, torch.float16),
@@ -109,10 +109,17 @@ def test_a_cpu_is_refused_without_the_interpreter(monkeypatch):
 )
 def test_realistic_sizes(operator, size, hops, dtype):
     events = random_events(2, 300, pad=0.05, start=0.002, reset=0.02)
-    call = random_call(operator, 2, 300, 12, size, hops, dtype, events)
-    if operator == "memory" and hops > 3:
-        # A long chain through a random memory amplifies any rounding, so this one stores each key under itself.
-        call = call.with_tensors(values=call.tensors["write_keys"])
+    assert_matches_oracle(random_call(operator, 2, 300, 12, size, hops, dtype, events), "cuda")
+
+
+@pytest.mark.gpu
+def test_fifteen_hops():
+    """A long chain through a random memory amplifies any rounding, so this memory stays close to the identity."""
+    call = random_call("memory", 2, 100, 12, 32, hops=15)
+    keys, values, state = (call.tensors[name] for name in ("write_keys", "values", "state"))
+    call = call.with_tensors(
+        values=keys + 0.2 * values, state=torch.eye(32) + state, log_decay=torch.full((12,), -1e-3)
+    )
     assert_matches_oracle(call, "cuda")
 
 

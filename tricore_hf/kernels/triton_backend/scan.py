@@ -20,7 +20,8 @@ from tricore_hf.kernels.triton_backend.common import INTERPRETED, launch
 # Both are multiples of every `unroll`.
 SEGMENT_LENGTH = 256
 WARM_UP_LENGTH = 64
-PARALLEL_REPAIRS = 3
+# How many segments a lane goes through in each repair before the last. A sweep carries a state that much further.
+REPAIR_SPANS = (1, 4, 8, 8)
 # States agree within this many times the precision's epsilon: about what a segment's own rounding adds up to.
 AGREEMENT = 8
 
@@ -124,7 +125,8 @@ def _sweep(
         in_records, recorded = segment * state_size + in_state, real_channel & (segment < segments)
         stale = sweep <= 1
         if sweep > 1:
-            stale = not _agree(state, tl.load(entries + in_records, recorded, 0), TOLERANCE, COUPLED)
+            entry = tl.load(entries + in_records, recorded, 0)
+            stale = not _agree(tl.where(recorded, state, 0), entry, TOLERANCE, COUPLED)
         if stale:
             tl.debug_barrier()  # every thread has read the entry that is replaced here
             tl.store(last_busy_sweep, sweep)
@@ -179,7 +181,7 @@ def scan(
     unroll = 1 if INTERPRETED or length == 1 or initial_state.dtype == torch.float64 else recurrence.unroll
 
     def run(sweep: int, span: int = 1) -> None:
-        lanes = segments // span * batch * form.heads
+        lanes = triton.cdiv(segments, span) * batch * form.heads
         # The interpreter's time goes by the number of operations, whatever their size.
         tile_lanes = 16 if INTERPRETED else max(1, recurrence.tile_elements // block)
         launch(
@@ -204,11 +206,9 @@ def scan(
 
     if segments > 1:
         run(0)
-    # Sweep n leaves the first n segments right.
-    parallel_sweeps = min(segments, 1 + PARALLEL_REPAIRS)
-    for sweep in range(1, parallel_sweeps + 1):
-        run(sweep)
-    if segments > parallel_sweeps:
-        run(parallel_sweeps + 1, span=segments)
+    for sweep, span in enumerate((1, *REPAIR_SPANS, segments), 1):
+        run(sweep, min(span, segments))
+        if max(sweep, span) >= segments:  # sweep n leaves at least the first n segments right
+            break
     if parameter_grads is not None:
         torch.sum(parameter_grads, (0, 1), out=parameter_grad)
