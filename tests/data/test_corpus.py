@@ -106,10 +106,12 @@ def test_a_long_line_comes_in_pieces_even_with_a_line_end_on_the_cut(tmp_path):
 
 def test_a_folder_is_read_in_order_without_hidden_and_other_files(tmp_path, caplog):
     files = {"c.txt": "four", "b/z.md.gz": "three", "a.jsonl": as_jsonl(["one", "two"])}
-    for name, content in (files | dict.fromkeys([".a.txt", ".git/a.txt", "cover.png", "README.md"], "no")).items():
+    for name, content in (
+        files | dict.fromkeys([".a.txt", ".git/a.txt", "cover.png", "README.md", "a.json"], "no")
+    ).items():
         write(tmp_path / name, content)
     assert read(tmp_path) == ["one", "two", "three\n", "four\n"]
-    assert "Skipping 2 file(s)" in caplog.text
+    assert "Skipping 3 file(s)" in caplog.text
     with pytest.raises(ValueError, match="holds no data files"):
         read(write(tmp_path / "pictures" / "a.png", "no").parent)
 
@@ -128,7 +130,7 @@ def test_a_folder_is_read_in_order_without_hidden_and_other_files(tmp_path, capl
         ("a.jsonl", b'{"text": "a"}\n{"text": 7}', "row 2 of the column 'text' is not text"),
         ("a.jsonl", b'{"text": "\\ud83d"}', "surrogates"),
         ("a.jsonl.gz", gzip.compress(as_jsonl().encode())[:-12], "ended before"),
-        ("a.json", b'[{"text": "a"}]', "line 1 is not a JSON object"),
+        ("a.jsonl", b'[{"text": "a"}]', "line 1 is not a JSON object"),
         ("a.csv", b"text\n", "it is empty"),
         ("a.csv", as_csv().encode("utf-16"), "not UTF-8"),
         ("a.csv", b"text\nan unquoted, comma\n", "Expected 1 fields in line 2"),
@@ -152,6 +154,11 @@ def test_a_mistyped_path_is_not_taken_for_a_dataset(hub, tmp_path, monkeypatch, 
     assert absolute(location) == str(tmp_path / location)
     with pytest.raises(FileNotFoundError, match=f"No such file or folder: {location}"):
         read(location)
+
+
+def test_an_empty_name_is_not_the_working_directory():
+    with pytest.raises(ValueError, match="name of the text is empty"):
+        read(absolute(""))
 
 
 CARD = """---

@@ -23,7 +23,7 @@ def is_hub_name(location: str) -> bool:
 
 def absolute(location: str) -> str:
     """The name under which a file, a folder or a Hub repository is found from any working directory."""
-    return location if is_hub_name(location) else str(Path(location).expanduser().resolve())
+    return location if not location or is_hub_name(location) else str(Path(location).expanduser().resolve())
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,8 @@ class Corpus:
     split: str | None = None
 
     def documents(self) -> Iterator[Document]:
+        if not self.location:  # as from an unset shell variable, which must not mean the working directory
+            raise ValueError("The name of the text is empty.")
         path, on_hub = Path(self.location).expanduser(), is_hub_name(self.location)
         if not (on_hub or path.exists()):
             raise FileNotFoundError(f"No such file or folder: {self.location}. A Hub dataset is named as owner/name.")
@@ -79,12 +81,13 @@ def _visible_files(folder: Path) -> Iterator[Path]:
 
 
 def _data_files(folder: Path) -> list[Path]:
-    files, others = [], []
+    files: list[Path] = []
+    others: list[Path] = []
     for path in _visible_files(folder):
-        is_data = file_format(path) in _FORMATS and path.name != "README.md"  # that is a dataset's card
-        (files if is_data else others).append(path)
+        is_metadata = path.name == "README.md" or path.suffix == ".json"
+        (files if file_format(path) in _FORMATS and not is_metadata else others).append(path)
     if not files:
-        raise ValueError(f"{folder} holds no data files: their names end in {', '.join(_FORMATS)}, or that and .gz.")
+        raise ValueError(f"{folder} holds no data files, such as .txt, .jsonl, .csv or .parquet.")
     if others:
         logging.getLogger(__name__).warning(
             "Skipping %d file(s) that are not data, such as %s.", len(others), others[0]

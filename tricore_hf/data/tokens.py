@@ -55,6 +55,7 @@ def store_tokens(parts: Iterable[np.ndarray], limit: int | None = None) -> Token
                 advice = "Set TMPDIR to a folder with more room, or read less with --text_max_tokens."
                 raise OSError(f"Cannot keep the tokens in {tempfile.gettempdir()}: {error}. {advice}") from error
             digest.update(data)
-            dtype, count, documents = part.dtype, count + len(part), documents + np.count_nonzero(part["starts"])
+            dtype, count = part.dtype, count + len(part)
+            documents += int(np.count_nonzero(part["starts"]))
             bar.update(len(part))
-    return Tokens(file, dtype, range(count), digest.hexdigest(), bool(documents > 1))
+    return Tokens(file, dtype, range(count), digest.hexdigest(), documents > 1)
