@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 OLD_TRANSFORMERS := .venv/transformers-5.17
+PINNED_VERSION := $(shell sed -n "s/^transformers==//p" constraints.txt)
+COMMON_TESTS := $(addprefix .venv/sources/transformers-,5.17.0 $(PINNED_VERSION))
 
 .PHONY: demo test lint
 
@@ -9,9 +11,9 @@ demo: .venv/installed
 	$(BIN)/python training/demo.py
 
 # The tests that face Transformers run a second time on the oldest supported version.
-test: .venv/installed-dev $(OLD_TRANSFORMERS)
+test: .venv/installed-dev $(OLD_TRANSFORMERS) $(COMMON_TESTS)
 	$(BIN)/python -m pytest -q -n 2
-	PYTHONPATH=$(abspath $(OLD_TRANSFORMERS)) $(BIN)/python -m pytest -q -n 2 -p no:huggingface_hub tests/model -k "not triton"
+	PYTHONPATH=$(abspath $(OLD_TRANSFORMERS)) $(BIN)/python -m pytest -q -n 2 -p no:huggingface_hub tests/model tests/ecosystem -k "not triton"
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -31,3 +33,9 @@ $(BIN)/python:
 
 $(OLD_TRANSFORMERS): | $(BIN)/python
 	$(PIP) --no-deps --target $@ transformers==5.17.0 "huggingface_hub<2" httpx httpcore
+
+# ModelTesterMixin comes only with Transformers' source distribution.
+.venv/sources/transformers-%: | $(BIN)/python
+	$(BIN)/python -m pip download --quiet --no-deps --no-binary transformers --dest $(@D) transformers==$*
+	tar -xzf $@.tar.gz -C $(@D) $(@F)/tests/test_modeling_common.py
+	rm $@.tar.gz

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 from transformers import initialization as init
 from transformers.modeling_layers import GradientCheckpointingLayer
 
@@ -41,7 +42,13 @@ class MLP(nn.Module):
         self.up, self.activation, self.down = nn.Linear(inputs, hidden), activation, nn.Linear(hidden, outputs)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down(self.activation(self.up(x)))
+        if torch.compiler.is_compiling() and self.training and torch.is_grad_enabled():
+            # Fused into the backward pass, redoing the activation is all but free, and its output need not be kept.
+            return checkpoint(self._finish, self.up(x), use_reentrant=False)
+        return self._finish(self.up(x))
+
+    def _finish(self, hidden: Tensor) -> Tensor:
+        return self.down(self.activation(hidden))
 
 
 class TriCoreBlock(GradientCheckpointingLayer):
@@ -51,18 +58,20 @@ class TriCoreBlock(GradientCheckpointingLayer):
         super().__init__()
         self.config = config
         width, heads, size = config.hidden_size, config.num_heads, config.head_dim
+        exact = torch.promote_types(torch.get_default_dtype(), torch.float32)  # 16 bits would round the decays
 
         self.input_norm = nn.LayerNorm(width)
         self.surprise_proj = nn.Linear(width, 2 * width)  # W_u above W_s
-        self.base_decay = nn.Parameter(torch.empty(width))
+        self.base_decay = nn.Parameter(torch.empty(width, dtype=exact))
         self.write_gate = MLP(width, width // 2, heads, functional.silu)
         self.trace_gate = MLP(width, width // 2, heads, functional.silu)
         self.gate_offset_proj = nn.Linear(width, 2 * heads)  # W_t
 
         self.address_proj = nn.Linear(width, 4 * heads * size, bias=False)  # W_a, W_q, W_k and W_v, stacked
-        self.fast_lr = nn.Parameter(torch.empty(heads))
-        self.fast_decay = nn.Parameter(torch.empty(heads))
-        self.hop = nn.Parameter(torch.empty(config.max_loops, heads, size, size))
+        self.fast_lr = nn.Parameter(torch.empty(heads, dtype=exact))
+        self.fast_decay = nn.Parameter(torch.empty(heads, dtype=exact))
+        # FSDP fails on the gradient of an empty parameter.
+        self.hop = nn.Parameter(torch.empty(config.max_loops, heads, size, size), requires_grad=config.max_loops > 0)
         self.router = nn.Linear(width, config.max_loops + 1)
         self.out_proj = nn.Linear(heads * size, width, bias=False)
 
@@ -74,10 +83,10 @@ class TriCoreBlock(GradientCheckpointingLayer):
     @torch.no_grad()
     def init_own_weights(self) -> None:
         """Set everything that differs from the default of its layer type."""
-        config = self.config
-        init.copy_(self.base_decay, torch.linspace(1, 3, config.hidden_size))
+        config, exact = self.config, torch.promote_types(self.base_decay.dtype, torch.float32)
+        init.copy_(self.base_decay, torch.linspace(1, 3, config.hidden_size, dtype=exact))
         init.constant_(self.fast_lr, 2.2)
-        init.copy_(self.fast_decay, torch.tensor(config.fast_decay_per_head))
+        init.copy_(self.fast_decay, torch.tensor(config.fast_decay_per_head, dtype=exact))
         for gate, bias in ((self.write_gate, 1.0), (self.trace_gate, 0.0)):
             init.normal_(gate.down.weight, std=SMALL_INIT_STD)
             init.constant_(gate.down.bias, bias)

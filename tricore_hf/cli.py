@@ -16,6 +16,7 @@ COMMANDS = {
     "generate": "continue a prompt",
     "evaluate": "score a trained run",
     "inspect": "draw a model's gates on one input",
+    "export": "export the decoding step to ONNX",
     "data": "export the tracks as a Parquet dataset",
     "push": "publish a trained run on the Hub",
 }

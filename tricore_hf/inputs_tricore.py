@@ -72,3 +72,13 @@ def mark_pads_and_starts(
             )
         events = events.masked_fill(attention_mask[:, -length:].to(events.device) == 0, PAD)
     return events
+
+
+def at_last_unmasked(hidden: Tensor, attention_mask: Tensor | None) -> Tensor:
+    """Each row of hidden [B, T, D] at its last unmasked position. The mask's last T columns belong to it."""
+    if attention_mask is None:
+        return hidden[:, -1]
+    batch, length, _ = hidden.shape
+    unmasked = attention_mask[:, -length:].to(hidden.device) != 0
+    last = (unmasked * torch.arange(length, device=hidden.device)).argmax(1)
+    return hidden[torch.arange(batch, device=hidden.device), last]

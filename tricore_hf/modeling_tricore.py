@@ -8,14 +8,26 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import PreTrainedModel
 from transformers import initialization as init
-from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
+from transformers.modeling_outputs import (
+    BaseModelOutputWithPast,
+    CausalLMOutputWithPast,
+    SequenceClassifierOutputWithPast,
+)
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.utils import can_return_tuple
 
 from .block_tricore import GATE_GAIN, Gates, TriCoreBlock, init_linear
 from .cache_tricore import TriCoreCache
 from .configuration_tricore import ROLE_FIELDS, TriCoreConfig
 from .generation_tricore import TriCoreGenerationMixin
-from .inputs_tricore import CACHE_NAME, check_embeddings, check_token_ids, mark_pads_and_starts, pick_cache
+from .inputs_tricore import (
+    CACHE_NAME,
+    at_last_unmasked,
+    check_embeddings,
+    check_token_ids,
+    mark_pads_and_starts,
+    pick_cache,
+)
 from .loss_tricore import next_token_loss
 from .ops_tricore import RESET_TRACE
 from .publishing_tricore import PublishesItsFolder
@@ -41,15 +53,18 @@ class TokenRoles(nn.Module):
         self.config, self.has_roles = config, config.has_roles
         shape = (config.vocab_size, 2 * config.num_heads)
         self.table = nn.Parameter(torch.empty(shape)) if config.use_token_gate_table else None
-        self.register_buffer("roles", torch.empty(config.vocab_size, 3, dtype=torch.bool), persistent=False)
+        self.register_buffer("roles", self._configured_roles().to(torch.get_default_device()), persistent=False)
+
+    def _configured_roles(self) -> Tensor:
+        roles = torch.zeros(self.config.vocab_size, len(ROLE_FIELDS), dtype=torch.bool, device="cpu")
+        for column, name in enumerate(ROLE_FIELDS):
+            roles[getattr(self.config, name), column] = True
+        return roles
 
     def init_own_weights(self) -> None:
         if self.table is not None:
             init.zeros_(self.table)
-        roles = torch.zeros(self.roles.shape, dtype=torch.bool, device="cpu")
-        for column, name in enumerate(ROLE_FIELDS):
-            roles[getattr(self.config, name), column] = True
-        init.copy_(self.roles, roles)
+        init.copy_(self.roles, self._configured_roles())
 
     def resize(self, vocab_size: int) -> None:
         """New tokens have no role and a zero row in the table."""
@@ -280,3 +295,62 @@ class TriCoreForCausalLM(TriCorePreTrainedModel, TriCoreGenerationMixin):
         if output_gates:
             return CausalLMOutputWithGates(**outputs, gates=backbone.gates)
         return CausalLMOutputWithPast(**outputs)
+
+
+# With label smoothing, Trainer shifts the labels only for the classes named here. Others silently learn to copy.
+MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[TriCoreConfig.model_type] = TriCoreForCausalLM.__name__
+
+
+class TriCoreForSequenceClassification(TriCorePreTrainedModel):
+    """TriCore with a linear head on each row's last unmasked token."""
+
+    _auto_class = "AutoModelForSequenceClassification"
+    _keys_to_ignore_on_load_unexpected = [r"^lm_head\."]  # noqa: RUF012
+    # The loss is a mean over rows, so Trainer has to divide it by the number of accumulated batches itself.
+    accepts_loss_kwargs = False
+
+    def __init__(self, config: TriCoreConfig) -> None:
+        super().__init__(config)
+        self.num_labels = config.num_labels
+        self.model = TriCoreModel(config)
+        self.score = nn.Linear(config.hidden_size, config.num_labels, bias=False)
+        self.post_init()
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        past_key_values: TriCoreCache | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        output_hidden_states: bool | None = None,
+        cache: TriCoreCache | None = None,
+        **kwargs: Any,
+    ) -> SequenceClassifierOutputWithPast:
+        """
+        Args:
+            labels: Class ids [B], or floats [B, num_labels] for regression and multi-label classification.
+                `config.problem_type` says which. If it is None, the first labels decide it.
+
+        The other arguments are those of `TriCoreModel.forward`.
+        """
+        backbone = self.model(
+            input_ids=input_ids,
+            attention_mask=attention_mask,
+            position_ids=position_ids,
+            past_key_values=pick_cache(past_key_values, cache),
+            inputs_embeds=inputs_embeds,
+            use_cache=use_cache,
+            output_hidden_states=output_hidden_states,
+            return_dict=True,
+        )
+        logits = self.score(at_last_unmasked(backbone.last_hidden_state, attention_mask))
+        return SequenceClassifierOutputWithPast(
+            loss=None if labels is None else self.loss_function(labels, logits, self.config),
+            logits=logits,
+            hidden_states=backbone.hidden_states,
+            **{CACHE_NAME: getattr(backbone, CACHE_NAME)},
+        )

@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM, DynamicCache
 
 from evaluation.study.decode_profile import VOCAB_SIZE, profile_gpt2, profile_tricore
 from evaluation.timing import Call
-from tricore_hf import TriCoreStream
+from tricore_hf import TriCoreForCausalLM, TriCoreStream, export_onnx
 from tricore_hf.backends_tricore import operators_for
 from tricore_hf.data.tokenizers import byte_tokenizer
 from tricore_hf.inputs_tricore import CACHE_NAME
@@ -115,6 +115,20 @@ def prefill(shape: Shape, names: Sequence[str], device: torch.device) -> Calls:
     return {name: torch.no_grad()(partial(model, ids, use_cache=True)) for name, model in models.items()}
 
 
+def _onnxruntime_feed(model: TriCoreForCausalLM, token: Tensor) -> Call:
+    """The exported step on as many threads as torch has, with its new state fed back."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    with tempfile.TemporaryDirectory() as folder:
+        export_onnx(model, f"{folder}/model.onnx")
+        session = onnxruntime.InferenceSession(f"{folder}/model.onnx", options)
+    state = {x.name: torch.zeros(len(token), *x.shape[1:]).numpy() for x in session.get_inputs()[1:]}
+    inputs = {"input_ids": token.numpy(), **state}
+    return lambda: inputs.update(zip(state, session.run(None, inputs)[1:], strict=True))
+
+
 def stream_token(batch: int, device: torch.device) -> Calls:
     model, reference = profile_tricore(device), Reference(VOCAB_SIZE, 128).lm.to(device).eval()
     token = torch.randint(VOCAB_SIZE, (batch, 1), device=device)
@@ -123,6 +137,7 @@ def stream_token(batch: int, device: torch.device) -> Calls:
     return {
         "tricore": partial(compiled.feed, token),
         "tricore, not compiled": partial(uncompiled.feed, token),
+        **({"tricore, onnxruntime": _onnxruntime_feed(model, token)} if device.type == "cpu" else {}),
         "reference": torch.no_grad()(partial(reference.forward_step, token[:, 0], state)),
     }
 

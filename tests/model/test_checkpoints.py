@@ -62,7 +62,8 @@ def test_what_a_checkpoint_holds(backbone, tmp_path, monkeypatch):
     assert {path.name for path in tmp_path.iterdir()} - {"generation_config.json"} == files
     text = (tmp_path / "config.json").read_text()
     assert json.loads(text)["format_version"] == 1
-    assert json.loads(text)["auto_map"].keys() == {"AutoConfig", "AutoModel", "AutoModelForCausalLM"}
+    auto_classes = {"AutoConfig", "AutoModel", "AutoModelForCausalLM", "AutoModelForSequenceClassification"}
+    assert json.loads(text)["auto_map"].keys() == auto_classes
     assert "numba" not in text
 
 

@@ -43,6 +43,8 @@ def test_a_checkpoint_needs_only_torch_and_transformers(tmp_path):
     assert_close(run.results["resumed"], run.expected["logits"][:, 4:])
     assert_close(run.results["saved again"], run.expected["logits"])
     assert_equal(TriCoreForCausalLM.from_pretrained(tmp_path / "saved_again").state_dict(), run.model.state_dict())
+    logits, head = run.results["classifier"]
+    assert_close(logits, run.expected["hidden"][:, -1] @ head.mT)
     assert "the kernels come with the tricore_hf package" in run.log
 
 
