@@ -103,6 +103,8 @@ def _check_comparable(record: Record, baseline: Record) -> None:
     for name, value in ours.items():
         if theirs.get(name) != value:
             raise ValueError(f"The baseline ran on other data: its {name} is {theirs.get(name)}, not {value}.")
+    if baseline.get("data_fingerprint", "") != record.get("data_fingerprint", ""):
+        raise ValueError("The baseline ran on other data: it changed between the two runs.")
 
 
 def _without_paths(value: Any) -> Any:

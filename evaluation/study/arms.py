@@ -8,7 +8,6 @@ from tricore_hf.data.tracks import get_track
 from tricore_hf.train.recipe import Recipe
 
 SEEDS = (42, 100, 2026, 1, 2)
-GPT2_RATE_FACTORS = (1 / 3, 1.0, 3.0)  # times the track's own rate
 ABLATIONS: dict[str, dict[str, Any]] = {
     "no_engine_1": {"enable_surprise_gate": False},
     "no_engine_2": {"enable_fast_weight": False},

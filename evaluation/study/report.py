@@ -40,6 +40,16 @@ def _headline(results: Results) -> str:
     )
 
 
+def _where_gpt2_leads(results: Results) -> str:
+    leads = [
+        f"{LABELS[arm]} on `{track}`"
+        for track in results.tracks
+        for arm in ("gpt2", "gpt2_long")
+        if (ours := results.percents(track, "default")) and mean(results.percents(track, arm) or [0]) > mean(ours)
+    ]
+    return f"Ahead of our defaults: {'; '.join(leads)}." if leads else "No baseline is ahead of our defaults."
+
+
 def _worst_seeds(results: Results) -> str:
     metrics = ("accuracy", "stretched_accuracy", "reference_samples_accuracy")
     rows = [
@@ -137,17 +147,21 @@ def _decode(rows: list[Row]) -> str:
     return f"On {machines(rows)}:\n\n{table(header, lines)}\n\nThe crossover with GPT-2: {'; '.join(crossovers)}."
 
 
+def _rate(row: Row) -> float:
+    return row["recipe"]["learning_rate"]
+
+
 def _sweep(results: Results) -> str:
     def describe(row: Row) -> str:
         scores = row["validation"]
         score = f"{100 * scores['accuracy']:.1f}%" if "floor" in scores else f"loss {scores['loss']:.3f}"
-        return f"{row['recipe']['learning_rate']:.2g}: {score}"
+        return f"{_rate(row):.2g}: {score}"
 
     rows = [
         [
             f"`{track}`",
-            "; ".join(map(describe, results.all_runs(track, "gpt2_sweep"))),
-            f"{runs[0]['recipe']['learning_rate']:.2g}",
+            "; ".join(map(describe, sorted(results.all_runs(track, "gpt2_sweep"), key=_rate))),
+            f"{_rate(runs[0]):.2g}",
         ]
         for track in results.tracks
         if (runs := results.runs(track, "gpt2"))
@@ -183,6 +197,7 @@ def write_report(records: Path, folder: Path) -> Path:
         seeds=", ".join(map(str, results.seeds)),
         machines=machines(results.rows),
         headline=_headline(results),
+        where_gpt2_leads=_where_gpt2_leads(results),
         worst_seeds=_worst_seeds(results),
         perplexities=_perplexities(results),
         recall_by_length=_recall(results, "recall_by_length", "tokens", "Tokens"),

@@ -35,7 +35,9 @@ RECIPES = {
     "accumulating": BASE.changed(gradient_accumulation_steps=2, gradient_checkpointing=True),
     "gpt2": BASE.changed({"architecture": "gpt2"}),
     "fsdp": BASE.changed(gradient_accumulation_steps=2),
-    "fsdp_tied_no_hops": BASE.changed({"tie_word_embeddings": True, "max_loops": 0}),
+    "fsdp_gpt2": BASE.changed({"architecture": "gpt2"}),
+    "fsdp_no_memory": BASE.changed({"enable_fast_weight": False}),
+    "fsdp_tied_no_hops": BASE.changed({"tie_word_embeddings": True, "max_loops": 0, "num_hidden_layers": 2}),
 }
 
 
@@ -60,13 +62,15 @@ def test_two_processes_train_as_one_does(runs, name):
     losses = torch.stack([single.step(index) for index in range(6)])
     assert record["processes"] == 2
     assert [x["step"] for x in record["history"]] == [2, 6]
-    assert [x["loss"] for x in record["history"]] == pytest.approx([losses[:2].mean(), losses[2:].mean()], rel=1e-5)
+    assert [x["loss"] for x in record["history"]] == pytest.approx(
+        [x.mean().item() for x in losses.split([2, 4])], rel=1e-5
+    )
     assert record["metrics"] == pytest.approx(single.evaluate(final=True), abs=5e-4)
 
     ids = single.source.batch(9, slice(None), torch.device("cpu"))["input_ids"]
     saved = AutoModelForCausalLM.from_pretrained(runs / name)
     torch.testing.assert_close(saved(ids).logits, single.model(ids).logits, rtol=1e-4, atol=1e-4)
-    assert name == "gpt2" or "modeling_tricore.py" in record["files"]
+    assert "gpt2" in name or "modeling_tricore.py" in record["files"]
 
 
 def test_the_launch_config_for_several_nodes(tmp_path):

@@ -6,6 +6,5 @@ num_processes: 2
 mixed_precision: bf16
 fsdp_config:
   fsdp_version: 2
-  fsdp_auto_wrap_policy: TRANSFORMER_BASED_WRAP
   fsdp_reshard_after_forward: true
   fsdp_cpu_ram_efficient_loading: false

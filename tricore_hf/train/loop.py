@@ -33,7 +33,7 @@ class Training:
         self.accelerator = accelerator = Accelerator(
             mixed_precision=recipe.mixed_precision,
             cpu=not torch.accelerator.is_available(),  # unless told, several CPU processes would not join up
-            log_with=list(trackers),
+            log_with=list(trackers) or None,
             project_dir=log_dir,
             kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=not uses_all_parameters)],
         )
@@ -113,6 +113,7 @@ class Training:
             "cuda_graph": self.stepper.graphed,
             "processes": self.accelerator.num_processes,
             "versions": versions(),
+            "data_fingerprint": self.source.fingerprint,
             "history": self.progress.history,
         }
 

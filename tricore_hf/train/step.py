@@ -1,12 +1,13 @@
 """One optimizer step, for any model, on any number of processes."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
 import torch
 from accelerate import Accelerator
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from transformers import PreTrainedModel
 
@@ -32,6 +33,29 @@ def _uses_cuda_graph(recipe: Recipe, accelerator: Accelerator, tokens: int) -> b
     return possible and small if recipe.cuda_graph is None else recipe.cuda_graph
 
 
+def _blocks(model: PreTrainedModel) -> list[nn.Module]:
+    return [module for module in model.modules() if type(module).__name__ in model._no_split_modules]
+
+
+def _sharded(model: PreTrainedModel, accelerator: Accelerator) -> PreTrainedModel:
+    """One FSDP2 unit for each block, and one for the rest.
+
+    accelerate's own wrapping would round the decays to 16 bits, which autocast does not, and would free the head
+    between the chunks of the loss.
+    """
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    if not accelerator.is_fsdp2:
+        raise ValueError("Only version 2 of FSDP is supported. Set fsdp_version: 2 in the launch config.")
+    # The views are the gates, which nothing writes to.
+    warnings.filterwarnings("ignore", r"FSDP2-wrapped module \(FSDPTriCoreBlock\) returned a view")
+    mesh = init_device_mesh(accelerator.device.type, (accelerator.num_processes,))
+    for block in _blocks(model):
+        fully_shard(block, mesh=mesh, reshard_after_forward=accelerator.state.fsdp_plugin.reshard_after_forward)
+    return fully_shard(model, mesh=mesh, reshard_after_forward=False)
+
+
 class Stepper:
     """Prepares a model and its optimizer, and takes steps on batches of `tokens` tokens."""
 
@@ -43,13 +67,14 @@ class Stepper:
         if recipe.gradient_checkpointing:  # Transformers 5.27 renamed this method
             getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
         if recipe.compile:  # the blocks share one compilation, where the whole model would take minutes
-            for module in model.modules():
-                if type(module).__name__ in model._no_split_modules:
-                    module.compile(dynamic=False)
+            for block in _blocks(model):
+                block.compile(dynamic=False)
         model.loss_type = "ForCausalLM"  # Transformers cannot tell from a name such as GPT2LMHeadModel
-        if accelerator.distributed_type == "FSDP":  # it would round the decays to 16 bits, which autocast does not
-            accelerator.state.fsdp_plugin.mixed_precision_policy = None
-        self.model, self.optimizer = accelerator.prepare(model.train(), build_optimizer(model, recipe, self.graphed))
+        model.train()
+        self.model = (
+            _sharded(model, accelerator) if accelerator.distributed_type == "FSDP" else accelerator.prepare(model)
+        )
+        self.optimizer = accelerator.prepare_optimizer(build_optimizer(model, recipe, self.graphed))
         self._settings: dict[str, Any] = {"use_cache": False}
         if model.config.model_type == "tricore" and not next_token_weight:
             self._settings["logits_to_keep"] = 1  # the labels are then scored without holding all the logits

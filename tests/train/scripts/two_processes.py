@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin
-from accelerate.state import AcceleratorState
+from accelerate.state import AcceleratorState, PartialState
 
 from tricore_hf.train import loop
 from tricore_hf.train.interrupts import Interrupted
@@ -28,10 +28,8 @@ def step_with_a_signal_to_one_process(training, index):
 
 def sharded_stepper(model, recipe, accelerator, *arguments):
     """accelerate offers FSDP only on GPUs, though torch runs it on CPUs too."""
-    accelerator.state.distributed_type = DistributedType.FSDP
-    accelerator.state.fsdp_plugin = FullyShardedDataParallelPlugin(
-        fsdp_version=2, auto_wrap_policy="transformer_based_wrap", reshard_after_forward=True
-    )
+    accelerator.state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
+    accelerator.state.fsdp_plugin = FullyShardedDataParallelPlugin(fsdp_version=2, reshard_after_forward=True)
     stepper = plain_stepper(model, recipe, accelerator, *arguments)
     assert all(isinstance(x, torch.distributed.tensor.DTensor) for x in stepper.model.parameters())
     return stepper
@@ -42,7 +40,8 @@ for name, values in json.loads((folder / "recipes.json").read_text()).items():
     loop.Stepper = sharded_stepper if name.startswith("fsdp") else plain_stepper
     stops = 0
     for _ in range(2):
-        AcceleratorState._reset_state(reset_partial_state=True)
+        AcceleratorState._reset_state()
+        PartialState(cpu=True).distributed_type = DistributedType.MULTI_CPU
         try:
             train(Recipe.from_dict(values), RunOptions(str(folder / name), resume=True, progress=False))
         except Interrupted:
