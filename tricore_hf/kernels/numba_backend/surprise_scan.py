@@ -121,9 +121,9 @@ def _sum_decay_grad(decay_grad: Decay, decay_grad_by_row: State) -> None:
 
 @functools.cache
 def _block_lanes(width: int) -> int:
-    """The divisor of the width that is nearest to the ideal, among those that fill whole registers if any do."""
+    """The divisor of the width that is nearest to the ideal, among LLVM's fast vector widths if it has any."""
     divisors = (lanes for lanes in range(1, width + 1) if width % lanes == 0)
-    return min(divisors, key=lambda lanes: (lanes % 16 != 0, abs(math.log(lanes / IDEAL_LANES))))
+    return min(divisors, key=lambda lanes: (lanes not in (16, 32, 64), abs(math.log(lanes / IDEAL_LANES))))
 
 
 def _grid(inputs: Tensor) -> tuple[dict[str, int], int, int]:

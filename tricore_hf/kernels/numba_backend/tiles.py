@@ -39,14 +39,23 @@ def _blocks(builder: Any, size: int, step: int) -> Iterator[tuple[Any, int]]:
         yield INT64(size - size % step), size % step
 
 
+def _strips(builder: Any, size: int, step: int) -> Iterator[tuple[Any, int]]:
+    """As `_blocks`, with what is left cut into powers of two: LLVM makes other vector widths ten times slower."""
+    start = size - size % step
+    yield from _blocks(builder, start, step)
+    while start < size:
+        width = 1 << (size - start).bit_length() - 1
+        yield INT64(start), width
+        start += width
+
+
 def _emit_product(context: Any, builder: Any, signature: Any, values: Any) -> None:
     (out_type, left_type, right_type, *keep_type), (out, left, right, *keep) = signature.args, values
     (rows, columns), depth = out_type.shape, right_type.shape[0]
     lanes, budget = _registers(context, out_type.dtype)
-    strip = min(-(-columns // lanes), budget // 4)
-    for column, width in _blocks(builder, columns, strip * lanes):
+    for column, width in _strips(builder, columns, budget // 4 * lanes):
         vector = VectorType(out_type.dtype, width)
-        for first_row, height in _blocks(builder, rows, budget // strip):
+        for first_row, height in _blocks(builder, rows, budget // -(-width // lanes)):
             block_rows = [builder.add(first_row, INT64(i)) for i in range(height)]
             targets = [address(builder, out_type, out, [row, column]) for row in block_rows]
             sums = [cgutils.alloca_once_value(builder, context.get_value_type(vector)(None)) for _ in targets]
