@@ -5,6 +5,9 @@ OLD_TRANSFORMERS := .venv/transformers-5.17
 PINNED_VERSION := $(shell sed -n "s/^transformers==//p" constraints.txt)
 COMMON_TESTS := $(addprefix .venv/sources/transformers-,5.17.0 $(PINNED_VERSION))
 
+PYTEST := -m pytest -q -n 2 --dist loadfile
+FACING_TRANSFORMERS := tests/model tests/ecosystem tests/hub tests/test_format_v1.py tests/train/test_commands.py
+
 .PHONY: demo test lint
 
 demo: .venv/installed
@@ -12,8 +15,8 @@ demo: .venv/installed
 
 # The tests that face Transformers run a second time on the oldest supported version.
 test: .venv/installed-dev $(OLD_TRANSFORMERS) $(COMMON_TESTS)
-	$(BIN)/python -m pytest -q -n 2
-	PYTHONPATH=$(abspath $(OLD_TRANSFORMERS)) $(BIN)/python -m pytest -q -n 2 -p no:huggingface_hub tests/model tests/ecosystem -k "not triton"
+	$(BIN)/python $(PYTEST)
+	PYTHONPATH=$(abspath $(OLD_TRANSFORMERS)) $(BIN)/python $(PYTEST) -p no:huggingface_hub $(FACING_TRANSFORMERS) -k "not triton"
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from tricore_hf.backends_tricore import logger
 from tricore_hf.cache_tricore import LayerState, TriCoreCache
 from tricore_hf.cuda_graph import CudaGraphed
-from tricore_hf.inputs_tricore import check_token_ids
+from tricore_hf.inputs_tricore import check_token_ids, moved_to
 
 # By then a small model has spent about as long decoding as compiling takes, so waiting at most doubles its time.
 COMPILE_AFTER_TOKENS = 20_000
@@ -92,14 +92,13 @@ class Decoder:
 
     def __call__(self, ids: Tensor, cache: TriCoreCache) -> Tensor:
         """Advance the cache by ids [B, 1], and return the logits [B, vocab]."""
-        weight = self._weight
-        autocast = torch.is_autocast_enabled(weight.device.type)
-        conditions = (ids.shape, ids.dtype, weight.data_ptr(), self._model.training, autocast)
-        if conditions != self._conditions:
-            self._conditions, self._tokens, self._step = conditions, 0, None
         if ids.is_cpu:  # on a GPU, the step's own assertion does this
             check_token_ids(ids, self._vocab_size)
-        ids = ids.to(weight.device).contiguous()
+        ids = moved_to(self._weight.device, ids).contiguous()
+        autocast = torch.is_autocast_enabled(ids.device.type)
+        conditions = (ids.shape, ids.dtype, self._weight.data_ptr(), self._model.training, autocast)
+        if conditions != self._conditions:
+            self._conditions, self._tokens, self._step = conditions, 0, None
         if self._tokens and not autocast and cache.states is self._states:
             if self._tokens in (self._compile_after, GRAPH_AFTER_TOKENS):
                 self._speed_up(ids, flatten(cache.states))

@@ -9,7 +9,7 @@ from transformers.generation import GenerationMode
 
 from .cache_tricore import TriCoreCache, token_checksum
 from .configuration_tricore import TriCoreConfig
-from .inputs_tricore import CACHE_NAME, check_token_ids, pick_cache
+from .inputs_tricore import CACHE_NAME, check_token_ids, moved_to, pick_cache
 
 _NOT_FOR_FORWARD = ("next_sequence_length", "is_first_iteration", "labels")
 
@@ -73,9 +73,7 @@ class TriCoreGenerationMixin(GenerationMixin):
         if kwargs.get("next_sequence_length") == 1 and inputs_embeds is None and kwargs.get("position_ids") is None:
             # The library's general version inspects signatures at every token, for a fifth of a small model's time.
             passed_on = {name: x for name, x in kwargs.items() if name not in _NOT_FOR_FORWARD}
-            ids, device = input_ids[:, -1:], self.device
-            # An offloaded model reports the meta device, and its hooks move the inputs.
-            return {"input_ids": ids if device.type == "meta" else ids.to(device), **passed_on}
+            return {"input_ids": moved_to(self.device, input_ids[:, -1:]), **passed_on}
         # Transformers drops ids that are given beside embeddings, and the token roles need them.
         inputs = super().prepare_inputs_for_generation(input_ids, *args, inputs_embeds=inputs_embeds, **kwargs)
         embeddings = inputs.get("inputs_embeds")

@@ -47,6 +47,11 @@ def check_token_ids(
         raise ValueError(f"{name} holds {outside}, outside the vocabulary of ids 0 to {vocab_size - 1}.")
 
 
+def moved_to(device: torch.device, ids: Tensor) -> Tensor:
+    """An offloaded model reports the meta device, and its hooks move the inputs themselves."""
+    return ids if device.type == "meta" else ids.to(device)
+
+
 def check_embeddings(embeddings: Tensor, hidden_size: int) -> None:
     if embeddings.ndim != 3 or embeddings.shape[-1] != hidden_size or embeddings.numel() == 0:
         raise ValueError(

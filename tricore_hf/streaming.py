@@ -8,7 +8,7 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 
 from tricore_hf.cache_tricore import TriCoreCache
 from tricore_hf.decoding import Decoder
-from tricore_hf.inputs_tricore import check_token_ids, pick_cache
+from tricore_hf.inputs_tricore import check_token_ids, moved_to, pick_cache
 from tricore_hf.modeling_tricore import TriCoreForCausalLM
 
 # Tokens in one forward call, over all rows: enough to keep the device busy, few enough to bound the activations.
@@ -61,7 +61,7 @@ class TriCoreStream:
         for start in range(0, ids.shape[1], piece):
             span = slice(start, start + piece)
             mask = None if attention_mask is None else attention_mask[:, span]
-            output = self.model(ids[:, span].to(device), mask, past_key_values=self.cache, logits_to_keep=1)
+            output = self.model(moved_to(device, ids[:, span]), mask, past_key_values=self.cache, logits_to_keep=1)
         return output.logits[:, 0]
 
     def generate(

@@ -59,7 +59,7 @@ def measure(device: torch.device, contexts: tuple[int, ...], budget: float) -> l
         keys_and_values = FullCache(gpt2.config, context, device)
         stream = TriCoreStream(model, reader.cache.detach(), compile=True)
         calls: dict[str, Call] = {
-            "tricore": partial(model, token, cache=reader.cache.detach()),
+            "tricore": partial(model.__call__, token, cache=reader.cache.detach()),
             "stream": partial(stream.feed, token),
             "gpt2": partial(gpt2, token, **{CACHE_NAME: keys_and_values}),
         }

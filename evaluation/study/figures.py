@@ -77,7 +77,7 @@ def _decode(axes: Axes, rows: list[dict[str, Any]], column: str, models: list[st
 
 def draw_overview(results: Results, path: Path) -> None:
     figure = Figure((15, 9), layout="constrained")
-    top, bottom = (row.subplots(1, 3) for row in figure.subfigures(2, 1))
+    top, bottom = (row.subplots(1, 3) for row in figure.subfigures(2, 1, squeeze=False)[:, 0])
     tracks, ablations, lasting = top
     crowded, state, latency = bottom
     _tracks(tracks, results)

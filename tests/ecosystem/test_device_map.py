@@ -38,7 +38,6 @@ def test_a_dispatched_model_computes_the_same(placement, tmp_path):
     for beams in (1, 2):
         settings = {"max_new_tokens": 5, "num_beams": beams}
         assert_equal(placed.generate(prompt, **settings), model.generate(ids, **settings))
-    if placed.device.type != "meta":  # a stream sends its input to the embedding's device
-        stream = TriCoreStream(placed, compile=placed.model.layers[1].hop.is_meta)
-        streamed = [stream.feed(piece) for piece in ids.split([9, 1, 1, 1], 1)]
-        assert_close(torch.stack(streamed, 1), expected[:, 8:])
+    stream = TriCoreStream(placed, compile=placed.model.layers[1].hop.is_meta)
+    streamed = [stream.feed(piece) for piece in ids.split([9, 1, 1, 1], 1)]
+    assert_close(torch.stack(streamed, 1), expected[:, 8:])

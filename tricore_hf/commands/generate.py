@@ -1,6 +1,6 @@
 """Continue a prompt."""
 
-import math
+import sys
 
 import torch
 from transformers import TextStreamer
@@ -37,8 +37,8 @@ def run(
     if temperature is None:
         temperature = (defaults.temperature or 1.0) if defaults.do_sample else 0.0
     if max_new_tokens is None:
-        room = getattr(model.config, "n_positions", math.inf) - ids.shape[1]
-        max_new_tokens = max(1, min(defaults.max_new_tokens or DEFAULT_NEW_TOKENS, room))
+        room: int = getattr(model.config, "n_positions", sys.maxsize) - ids.shape[1]
+        max_new_tokens = max(1, min(int(defaults.max_new_tokens or DEFAULT_NEW_TOKENS), room))
     check_length(model, ids.shape[1] + max_new_tokens)
     top_k, top_p = defaults.top_k if top_k is None else top_k, defaults.top_p if top_p is None else top_p
     if seed is not None:

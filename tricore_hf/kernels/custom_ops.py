@@ -93,7 +93,7 @@ def _define(
         kernel.backward(*_contiguous(arguments), *grads)
         return grads
 
-    register = partial(torch.library.custom_op, mutates_args=())
+    register: Callable[..., torch.library.CustomOpDef] = partial(torch.library.custom_op, mutates_args=())
     forward_op = register(f"tricore::{name}", run_forward, schema=schema(parameters, result_count))
     forward_op.register_fake(allocate_results)
     backward_schema = schema(parameters + given_to_backward, input_count)
