@@ -4,6 +4,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging
 
+from tricore_hf import TriCoreStream
 from tricore_hf.data.programs import Mutation
 from tricore_hf.data.task import answers_of
 from tricore_hf.loss_tricore import IGNORED_LABEL
@@ -37,11 +38,12 @@ def main() -> None:
     samples = Mutation().held_out("test")
     cuts = (samples["labels"][0] != IGNORED_LABEL).nonzero().flatten().tolist()
     generated = torch.stack([model.generate(samples["input_ids"][:, :cut])[:, -1] for cut in cuts], 1)
-    state = model(**prompt, use_cache=True).past_key_values
+    stream = TriCoreStream(model)
+    stream.feed(prompt.input_ids)
     print(f"\nAccuracy on {generated.numel():,} unseen queries: {record['metrics']['accuracy']:.2%}")
     print(f"The same through generate(), cut at the query: {(generated == answers_of(samples)).float().mean():.2%}")
     print(f"Floor, the best rule that looks nothing up: {record['metrics']['floor']:.2%}")
-    print(f"State: {state.nbytes:,} bytes, at any length. Parameters: {record['parameters']:,}.")
+    print(f"State: {stream.cache.nbytes:,} bytes, at any length. Parameters: {record['parameters']:,}.")
 
 
 if __name__ == "__main__":

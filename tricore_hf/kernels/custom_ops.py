@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -93,12 +92,16 @@ def _define(
         kernel.backward(*_contiguous(arguments), *grads)
         return grads
 
-    register: Callable[..., torch.library.CustomOpDef] = partial(torch.library.custom_op, mutates_args=())
-    forward_op = register(f"tricore::{name}", run_forward, schema=schema(parameters, result_count))
-    forward_op.register_fake(allocate_results)
+    def register(
+        op_name: str, run: Callable[..., Any], allocate: Callable[..., Any], schema: str
+    ) -> torch.library.CustomOpDef:
+        op = torch.library.custom_op(f"tricore::{op_name}", run, mutates_args=(), schema=schema)
+        op.register_fake(allocate)
+        return op
+
+    forward_op = register(name, run_forward, allocate_results, schema(parameters, result_count))
     backward_schema = schema(parameters + given_to_backward, input_count)
-    backward_op = register(f"tricore::{name}_backward", run_backward, schema=backward_schema)
-    backward_op.register_fake(allocate_grads)
+    backward_op = register(f"{name}_backward", run_backward, allocate_grads, backward_schema)
 
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
         ctx.flags = inputs[input_count + 1 :]
