@@ -6,7 +6,7 @@ from pathlib import Path
 from evaluation.records import RESULTS, ROOT, Row, read_rows
 from evaluation.study.results import Results
 from tricore_hf.cards import model_card
-from tricore_hf.commands.common import Parser
+from tricore_hf.commands.common import run_command
 
 
 def _runs(records: Path) -> Iterator[tuple[str, Row, Row | None]]:
@@ -33,6 +33,4 @@ def main(records: Path = RESULTS, output_dir: Path = ROOT / "model_cards") -> No
 
 
 if __name__ == "__main__":
-    parser = Parser(prog="python -m evaluation.cards")
-    parser.add_function_arguments(main)
-    main(**parser.parse_args())
+    run_command("python -m evaluation.cards", main)

@@ -9,7 +9,7 @@ import torch
 
 from evaluation.markdown import table
 from tricore_hf import TriCoreConfig, TriCoreForCausalLM, TriCoreStream
-from tricore_hf.commands.common import Parser
+from tricore_hf.commands.common import run_command
 from tricore_hf.decoding import flatten
 from tricore_hf.train.record import hardware
 
@@ -65,6 +65,4 @@ def main(tokens: int = 10_000_000, seed: int = 0) -> None:
 
 
 if __name__ == "__main__":
-    parser = Parser(prog="python -m evaluation.long_stream")
-    parser.add_function_arguments(main)
-    main(**parser.parse_args())
+    run_command("python -m evaluation.long_stream", main)

@@ -40,10 +40,10 @@ def device(request, monkeypatch):
 
 
 def pytest_configure(config):
-    """Keep what the libraries cache out of the user's home."""
+    """Keep what the libraries cache out of the user's home, and keep them off the network."""
     home = tempfile.TemporaryDirectory()
     config.add_cleanup(home.cleanup)
-    os.environ["HF_HOME"] = home.name
+    os.environ |= {"HF_HOME": home.name, "HF_HUB_OFFLINE": "1"}
 
 
 @pytest.fixture(autouse=True)

@@ -42,6 +42,12 @@ def test_the_installed_wheel_trains_and_generates(tmp_path):
     python("-m", "pip", "install", *offline, "--no-compile", "--target", site, *tmp_path.glob("*.whl"))
     packed, written = ({x.relative_to(root) for x in root.glob("tricore_hf/**/*")} for root in (site, source))
     assert packed == written
+    for git in (["init"], ["add", "tricore_hf", "pyproject.toml", "README.md", "LICENSE"], ["commit", "-m", "Test"]):
+        subprocess.run(["git", "-c", "user.name=test", "-c", "user.email=", *git], cwd=source, check=True)
+    python(
+        "-m", "pip", "install", *offline, "--no-compile", "--target", tmp_path / "from_git", f"git+{source.as_uri()}"
+    )
+    assert {x.relative_to(tmp_path / "from_git") for x in tmp_path.glob("from_git/tricore_hf/**/*")} == packed
     shutil.rmtree(source)
 
     (tmp_path / "text.txt").write_text(TEXT, encoding="utf-8")

@@ -83,7 +83,7 @@ class Decoder:
 
     def __init__(self, model: PreTrainedModel, compile: bool | None) -> None:
         self._model, self._vocab_size = model, model.config.vocab_size
-        self._compile_after = {True: 1, False: None, None: COMPILE_AFTER_TOKENS}[compile]
+        self._compile_after = COMPILE_AFTER_TOKENS if compile is None else 1 if compile else None
         self._weight = next(model.parameters())
         self._conditions: tuple[Any, ...] = ()
         self._tokens = 0  # fed under those conditions

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from tricore_hf.cache_tricore import TriCoreCache
+from tricore_hf.cache_tricore import LayerState, TriCoreCache
 from tricore_hf.decoding import Decoder
 from tricore_hf.inputs_tricore import check_token_ids, moved_to, pick_cache
 from tricore_hf.modeling_tricore import TriCoreForCausalLM
@@ -39,17 +39,27 @@ class TriCoreStream:
         self.cache = TriCoreCache() if cache is None else pick_cache(cache, None)
         self._decoder = Decoder(model, compile)
         self._logits: Tensor | None = None
+        self._states_at_logits: list[LayerState] | None = None
+
+    @property
+    def logits(self) -> Tensor | None:
+        """What `feed` last returned, unless the cache has been changed or replaced since."""
+        return self._logits if self.cache.states is self._states_at_logits else None
 
     def feed(self, ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         """Read ids [B, T], skipping those whose mask is 0, and return the logits [B, vocab] of the next token.
 
-        A row that is masked throughout keeps its state, and its logits mean nothing.
+        A row that is masked throughout keeps its state and its logits, which mean nothing if it has none yet.
         """
         if attention_mask is None and isinstance(ids, Tensor) and ids.shape[1:] == (1,):
-            self._logits = self._decoder(ids, self.cache)
+            logits = self._decoder(ids, self.cache)
         else:
-            self._logits = self._read(ids, attention_mask)
-        return self._logits
+            earlier = self.logits
+            logits = self._read(ids, attention_mask)
+            if attention_mask is not None and earlier is not None:
+                logits = torch.where(attention_mask.to(logits.device).bool().any(1, keepdim=True), logits, earlier)
+        self._logits, self._states_at_logits = logits, self.cache.states
+        return logits
 
     @torch.no_grad()
     def _read(self, ids: Tensor, attention_mask: Tensor | None) -> Tensor:
@@ -71,21 +81,27 @@ class TriCoreStream:
 
         The stream has read each token by the time it is yielded, so the loop can stop anywhere and go on later.
         """
-        if self._logits is None:
-            raise ValueError("Feed the stream at least one token before generating.")
+        self._require_logits()
         if max_new_tokens < 0 or temperature < 0:
             raise ValueError(f"max_new_tokens and temperature must be at least 0: {max_new_tokens}, {temperature}.")
-        warpers = [TemperatureLogitsWarper(float(temperature))] if temperature else []
+        samples = temperature > 1e-6  # dividing by less would overflow, and could only pick the likeliest
+        warpers = [TemperatureLogitsWarper(float(temperature))] if samples else []
         warpers += [] if top_k is None else [TopKLogitsWarper(top_k)]
         warpers += [] if top_p is None else [TopPLogitsWarper(top_p)]
 
         def next_tokens() -> Tensor:
-            assert self._logits is not None
-            scores = self._logits.float()
+            scores = self._require_logits().float()
             for warper in warpers:
                 scores = warper(None, scores)
-            tokens = torch.multinomial(scores.softmax(-1), 1) if temperature else scores.argmax(-1, keepdim=True)
+            tokens = torch.multinomial(scores.softmax(-1), 1) if samples else scores.argmax(-1, keepdim=True)
             self.feed(tokens)
             return tokens[:, 0]
 
         return (next_tokens() for _ in range(max_new_tokens))
+
+    def _require_logits(self) -> Tensor:
+        if (logits := self.logits) is None:
+            raise ValueError(
+                "Feed the stream at least one token before generating, and again after changing its cache."
+            )
+        return logits

@@ -9,7 +9,7 @@ from evaluation.benchmark.runner import measure
 from evaluation.markdown import duration
 from evaluation.records import DOCS, RESULTS, read_rows, write_rows
 from evaluation.timing import default_device
-from tricore_hf.commands.common import Parser
+from tricore_hf.commands.common import run_command
 
 
 def main(output_dir: Path | None = None, only: str = "", budget: float = 2.0, redraw: bool = False) -> None:
@@ -34,6 +34,4 @@ def main(output_dir: Path | None = None, only: str = "", budget: float = 2.0, re
 
 
 if __name__ == "__main__":
-    parser = Parser(prog="python -m evaluation.benchmark")
-    parser.add_function_arguments(main)
-    main(**parser.parse_args())
+    run_command("python -m evaluation.benchmark", main)

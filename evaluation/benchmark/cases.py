@@ -11,7 +11,7 @@ from evaluation.benchmark.contenders import Calls, Shape
 
 # (our contender, the peer): the least that the peer's time over ours should be.
 Targets = dict[tuple[str, str], float]
-OURS, NO_HOPS = "tricore", "tricore, max_loops=0"
+OURS, COMPILED, NO_HOPS = "tricore", "tricore, compiled", "tricore, max_loops=0"
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,7 @@ class Case:
     shape: str
     build: Callable[[torch.device], Calls]
     targets: Targets = field(default_factory=dict)
+    memory_target: float | None = None  # the most that our peak may be, over the peer's
     tokens_per_call: int = 1  # above 1, times are reported per token
     is_command: bool = False  # a whole process: run few times, and its memory is not seen
 
@@ -38,7 +39,9 @@ def _prefill(shape: Shape, *peers: str, targets: Targets | None = None) -> Case:
 
 def _generate(batch: int, context: int, targets: Targets) -> Case:
     build = partial(contenders.generate, batch, context)
-    return Case("generate", f"batch {batch}, context {context:,}", build, targets, contenders.NEW_TOKENS)
+    return Case(
+        "generate", f"batch {batch}, context {context:,}", build, targets, tokens_per_call=contenders.NEW_TOKENS
+    )
 
 
 def _stream(batch: int, targets: Targets) -> Case:
@@ -47,10 +50,14 @@ def _stream(batch: int, targets: Targets) -> Case:
 
 def _large_step(context: int, target: float, target_without_hops: float | None = None) -> Case:
     shape = Shape(65536 // context, context, width=768, layers=4, heads=12)
-    names = ["tricore, compiled", "tricore, max_loops=0, compiled", "gpt2", "gpt2, compiled"]
+    names = [COMPILED, "tricore, max_loops=0, compiled", "gpt2", "gpt2, compiled"]
     targets = {(names[0], "gpt2"): target} | ({(names[1], "gpt2"): target_without_hops} if target_without_hops else {})
     return Case(
-        "training step", f"{shape}, bf16", partial(contenders.training_step, shape, names, precision="bf16"), targets
+        "training step",
+        f"{shape}, bf16",
+        partial(contenders.training_step, shape, names, precision="bf16"),
+        targets,
+        memory_target=1.5,
     )
 
 
@@ -80,7 +87,7 @@ CASES = {
         _prefill(Shape(1, 8192), "reference", "gpt2", "mamba2", targets={(OURS, "reference"): 25}),
         _prefill(Shape(1, 101), "reference", "gpt2", "mamba2"),
         _prefill(Shape(64, 500, width=192, layers=2), "reference", "gpt2"),
-        _stream(1, {(OURS, "reference"): 4}),
+        _stream(1, {(COMPILED, "reference"): 4}),
         _stream(64, {}),
         *(_generate(1, context, {(OURS, "gpt2"): 1}) for context in (128, 1000, 8192, 131072)),
         _generate(64, 128, {(OURS, "gpt2"): 1}),
@@ -96,7 +103,7 @@ CASES = {
         _memory(1, 32768),
         _prefill(Shape(1, 101), "reference", "gpt2"),
         _prefill(Shape(1, 65536), "gpt2"),
-        _stream(1, {(OURS, "reference"): 10}),
+        _stream(1, {(COMPILED, "reference"): 10}),
         _stream(256, {}),
         _generate(1, 128, {}),
         _generate(64, 8192, {}),

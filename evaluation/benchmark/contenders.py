@@ -15,9 +15,9 @@ from accelerate import Accelerator
 from accelerate.state import AcceleratorState
 from torch import Tensor, nn
 from torch.nn import functional
-from transformers import AutoModelForCausalLM, DynamicCache
+from transformers import AutoModelForCausalLM
 
-from evaluation.study.decode_profile import VOCAB_SIZE, profile_gpt2, profile_tricore
+from evaluation.study.decode_profile import VOCAB_SIZE, PreallocatedCache, profile_gpt2, profile_tricore
 from evaluation.timing import Call
 from tricore_hf import TriCoreForCausalLM, TriCoreStream, export_onnx
 from tricore_hf.backends_tricore import operators_for
@@ -135,7 +135,7 @@ def stream_token(batch: int, device: torch.device) -> Calls:
     compiled, uncompiled = TriCoreStream(model, compile=True), TriCoreStream(model, compile=False)
     state = reference.init_state(batch, device)
     return {
-        "tricore": partial(compiled.feed, token),
+        "tricore, compiled": partial(compiled.feed, token),
         "tricore, not compiled": partial(uncompiled.feed, token),
         **({"tricore, onnxruntime": _onnxruntime_feed(model, token)} if device.type == "cpu" else {}),
         "reference": torch.no_grad()(partial(reference.forward_step, token[:, 0], state)),
@@ -149,17 +149,10 @@ def generate(batch: int, context: int, device: torch.device) -> Calls:
     ids = torch.randint(VOCAB_SIZE, (batch, context + 1), device=device)
     stream = TriCoreStream(model)
     stream.feed(ids[:, :-1])
-    keys_and_values = torch.randn(2, 2, batch, 4, context, 32, device=device)
-
-    def gpt2_cache() -> DynamicCache:
-        cache = DynamicCache()
-        for layer, (keys, values) in enumerate(keys_and_values):
-            cache.update(keys, values, layer)
-        return cache
-
+    keys_and_values = PreallocatedCache(gpt2.config, batch, context, NEW_TOKENS, device)
     return {
         "tricore": lambda: model.generate(ids, max_new_tokens=NEW_TOKENS, **{CACHE_NAME: stream.cache.detach()}),
-        "gpt2": lambda: gpt2.generate(ids, max_new_tokens=NEW_TOKENS, **{CACHE_NAME: gpt2_cache()}),
+        "gpt2": lambda: gpt2.generate(ids, max_new_tokens=NEW_TOKENS, **keys_and_values.rewound()),
     }
 
 

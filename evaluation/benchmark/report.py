@@ -18,7 +18,6 @@ PEERS = {
     "mamba2": ("Mamba2", "#009E73", "^"),
     "gated delta rule": ("gated delta rule", "#7B3294", "D"),
 }
-MEMORY_TARGET = 1.5  # our peak over GPT-2's, in the large training steps
 
 
 @dataclass(frozen=True)
@@ -65,10 +64,10 @@ def _targets(cases: list[Case], rows: list[Row]) -> str:
                 continue
             times = [duration(row["median"]) for row in (x.ours, x.theirs)]
             lines.append([*line, *times, f"{x.ratio:.3g}×", f"{target:.3g}×", _verdict(x.ratio >= target)])
-            if "compiled" in ours:
+            if limit := case.memory_target:
                 peaks = x.ours["peak_bytes"], x.theirs["peak_bytes"]
                 share = peaks[0] / peaks[1]
-                result = [f"{share:.3g}× its size", f"at most {MEMORY_TARGET}×", _verdict(share <= MEMORY_TARGET)]
+                result = [f"{share:.3g}× its size", f"at most {limit}×", _verdict(share <= limit)]
                 lines.append(["its peak memory", line[1], *map(size, peaks), *result])
     return table(["Case", "Peer", "Ours", "Peer's", "Ratio", "Target", ""], lines)
 

@@ -10,7 +10,7 @@ from evaluation.study.probes import RECALL_LENGTHS
 from evaluation.study.report import write_report
 from evaluation.study.runner import Study
 from evaluation.timing import default_device
-from tricore_hf.commands.common import Parser
+from tricore_hf.commands.common import run_command
 from tricore_hf.data.tracks import TRACKS, get_track
 
 
@@ -38,7 +38,9 @@ def main(
     """
     if smoke:
         if output_dir is None:
-            shutil.rmtree(output_dir := ROOT / "runs" / "smoke" / "study", ignore_errors=True)
+            output_dir = ROOT / "runs" / "smoke"
+            if not redraw:
+                shutil.rmtree(output_dir, ignore_errors=True)
         tracks, seeds, longest_recall = tracks or ["mutation"], seeds or list(SEEDS[:2]), min(longest_recall, 520)
     for track in tracks or ():
         get_track(track)
@@ -59,6 +61,4 @@ def main(
 
 
 if __name__ == "__main__":
-    parser = Parser(prog="python -m evaluation.study")
-    parser.add_function_arguments(main)
-    main(**parser.parse_args())
+    run_command("python -m evaluation.study", main)

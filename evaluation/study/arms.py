@@ -26,6 +26,7 @@ LABELS = {
     "hebbian": "Hebbian write",
     "max_loops_1": "max_loops=1",
     "max_loops_2": "max_loops=2",
+    "capacity": "Ours, trained at each size",
     "gpt2": "GPT-2",
     "gpt2_long": "GPT-2, longer run",
 }
@@ -36,6 +37,11 @@ def arms_of(track: str) -> list[str]:
     without_roles = ["no_roles"] if get_track(track).task else []
     ablations = [arm for arm in published.ACCURACY.get(track, ()) if arm in ABLATIONS]
     return ["default", *without_roles, "reference", *ablations, "gpt2", "gpt2_long"]
+
+
+def capacity_recipes() -> list[Recipe]:
+    """The mutation track's model and protocol on ever more variables, from a vocabulary large enough for the most."""
+    return [Recipe.for_track("mutation").changed(task={"variables": n, "tier_size": 64}) for n in (4, 16, 32, 48, 64)]
 
 
 def tricore_recipe(track: str, arm: str) -> Recipe:

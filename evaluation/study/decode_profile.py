@@ -29,24 +29,30 @@ def profile_gpt2(positions: int, device: torch.device) -> GPT2LMHeadModel:
     return GPT2LMHeadModel(config).to(device).eval()
 
 
-class FullCache(Cache):
-    """Preallocated random keys and values. Each step writes the last slot and attends over all of them."""
+class PreallocatedCache(Cache):
+    """GPT-2's keys and values for `filled` random tokens, with room for more, so that no step copies them."""
 
-    def __init__(self, config: GPT2Config, length: int, device: torch.device) -> None:
+    def __init__(self, config: GPT2Config, batch: int, filled: int, room: int, device: torch.device) -> None:
         super().__init__(layers=[])
-        shape = (config.n_layer, 2, 1, config.n_head, length, config.n_embd // config.n_head)
-        self.buffer, self.length = torch.randn(shape, device=device), length
+        shape = (config.n_layer, 2, batch, config.n_head, filled + room, config.n_embd // config.n_head)
+        self.buffer, self.filled, self.length = torch.randn(shape, device=device), filled, filled
+
+    def rewound(self) -> dict[str, Cache]:
+        """Forget what was added, and give the argument that passes this cache."""
+        self.length = self.filled
+        return {CACHE_NAME: self}
 
     def update(self, keys: Tensor, values: Tensor, layer_idx: int, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        all_keys, all_values = self.buffer[layer_idx]
+        all_keys, all_values = self.buffer[layer_idx, ..., : self.length + 1, :]
         all_keys[:, :, -1:], all_values[:, :, -1:] = keys, values
+        self.length += layer_idx == len(self.buffer) - 1
         return all_keys, all_values
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
-        return self.length - 1
+        return self.length
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
-        return self.length, 0
+        return self.length + query_length, 0
 
 
 @torch.no_grad()
@@ -56,12 +62,12 @@ def measure(device: torch.device, contexts: tuple[int, ...], budget: float) -> l
     reader, token, rows = TriCoreStream(model), torch.randint(VOCAB_SIZE, (1, 1), device=device), []
     for context in contexts:
         reader.feed(torch.randint(VOCAB_SIZE, (1, context - reader.cache.seen_tokens), device=device))
-        keys_and_values = FullCache(gpt2.config, context, device)
+        keys_and_values = PreallocatedCache(gpt2.config, 1, context - 1, 1, device)
         stream = TriCoreStream(model, reader.cache.detach(), compile=True)
         calls: dict[str, Call] = {
             "tricore": partial(model.__call__, token, cache=reader.cache.detach()),
             "stream": partial(stream.feed, token),
-            "gpt2": partial(gpt2, token, **{CACHE_NAME: keys_and_values}),
+            "gpt2": partial(lambda cache: gpt2(token, **cache.rewound()), keys_and_values),
         }
         sizes = {"tricore": reader.cache.nbytes, "stream": stream.cache.nbytes, "gpt2": keys_and_values.buffer.nbytes}
         for name, seconds in time_together(calls, device, budget, warm_up=5).items():

@@ -18,7 +18,7 @@ DECODERS = {
     "tricore": ("TriCore, eager", "#56B4E9"),
     "gpt2": ("GPT-2, cached, eager", "#777777"),
 }
-_LEGEND_BELOW: dict[str, Any] = {"loc": "upper center", "bbox_to_anchor": (0.45, -0.14), "ncols": 3, "frameon": False}
+_LEGEND_BELOW: dict[str, Any] = {"loc": "upper center", "bbox_to_anchor": (0.45, -0.14), "ncols": 2, "frameon": False}
 
 
 def _bar_with_seeds(axes: Axes, place: float, values: list[float], height: float, colour: str, label: str) -> None:
@@ -62,8 +62,6 @@ def _recall(axes: Axes, results: Results, probe: str, along: str) -> None:
         places = [x[along] for x in points]
         axes.plot(places, percents.mean(0), "o-", color=COLOURS[arm], markersize=4, label=LABELS[arm])
         axes.fill_between(places, percents.min(0), percents.max(0), color=COLOURS[arm], alpha=0.2, linewidth=0)
-        if "floor" in points[0]:
-            axes.plot(places, [100 * x["floor"] for x in points], color="#D62728", linewidth=1, label="Floor")
     axes.set(ylabel="Accuracy, % (bands span the seeds)", ylim=(0, 103))
 
 
@@ -87,7 +85,10 @@ def draw_overview(results: Results, path: Path) -> None:
         title="c. How long recall lasts (mutation)", xlabel="Program length, tokens (trained at 120)", xscale="log"
     )
     _recall(crowded, results, "recall_by_facts", "facts")
-    crowded.set(title="d. Where recall ends (mutation)", xlabel="Live facts (trained with 8)")
+    facts, accuracy, floor = ([x[key] for x in results.capacity()] for key in ("facts", "accuracy", "floor"))
+    crowded.plot(facts, 100 * np.array(accuracy), "s-", color="#009E73", markersize=4, label=LABELS["capacity"])
+    crowded.plot(facts, 100 * np.array(floor), color="#D62728", linewidth=1, label="Floor")
+    crowded.set(title="d. Where recall ends (mutation)", xlabel="Live facts (circles were trained with only 8)")
     if rows := next(iter(results.decode.values()), None):
         _decode(state, rows, "bytes", ["tricore", "gpt2"])
         state.set_title("e. Decoding state, batch 1")
@@ -101,4 +102,4 @@ def draw_overview(results: Results, path: Path) -> None:
         _legend(axes)
     for axes in (lasting, state, latency):
         axes.xaxis.set_major_formatter("{x:,.0f}")
-    figure.savefig(path, dpi=100)
+    figure.savefig(path, dpi=100, bbox_inches="tight", pad_inches=0.15)

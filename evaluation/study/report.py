@@ -13,8 +13,8 @@ from evaluation.study.results import Results
 from evaluation.study.statistics import describe_welch, mean_and_deviation, reproduces_contrast
 
 _MAIN_ARMS = ("default", "no_roles", "reference", "gpt2", "gpt2_long")
+_SMOKE_NOTE = "**These are smoke runs of a few steps, and their scores mean nothing.** "
 _SCORE_SLACK = 1.0  # points of accuracy
-_DETAIL_SLACK = {"accuracy": 0.01, "other": 0.1}
 
 
 def _verdict(reproduced: bool) -> str:
@@ -84,9 +84,12 @@ def _contrasts(results: Results) -> str:
                     describe_welch(full, ours),
                     reproduces_contrast(full, ours, theirs["reference"] - score),
                 )
-            rows.append(
-                [f"`{track}`", LABELS[arm], f"{score:.2f}", mean_and_deviation(ours), test, _verdict(reproduced)]
-            )
+            verdict = _verdict(reproduced)
+            if arm != "reference" and min(len(full), len(ours)) < 2:
+                verdict = "not tested: one seed"
+            elif arm == "reference" and track not in results.synthetic_tracks:
+                verdict = "not comparable: other data"
+            rows.append([f"`{track}`", LABELS[arm], f"{score:.2f}", mean_and_deviation(ours), test, verdict])
     return table(["Track", "Arm", "Published", "Measured", "Against the full model", "Verdict"], rows)
 
 
@@ -95,9 +98,9 @@ def _details(results: Results) -> str:
     for track, arm, metric, description, theirs in published.DETAILS:
         if ours := results.values(track, arm, metric):
             if metric.endswith("accuracy"):
-                reproduced = mean(ours) >= theirs - _DETAIL_SLACK["accuracy"]
+                reproduced = mean(ours) >= theirs - _SCORE_SLACK / 100
             else:
-                reproduced = abs(mean(ours) - theirs) <= _DETAIL_SLACK["other"]
+                reproduced = abs(mean(ours) - theirs) <= max(_SCORE_SLACK / 100, 0.1 * theirs)
             rows.append([f"`{track}`", description, f"{theirs:.4g}", mean_and_deviation(ours, 4), _verdict(reproduced)])
     return table(["Track", "Quantity, from 0 to 1", "Published", "Measured", "Verdict"], rows)
 
@@ -116,7 +119,12 @@ def _recall(results: Results, probe: str, along: str, title: str) -> str:
         ]
         for i, point in enumerate(points)
     ]
-    return table([title, LABELS["default"], "Their worst seed", LABELS["reference"], extra_title], rows)
+    return table([title, LABELS["default"], "Our worst seed", LABELS["reference"], extra_title], rows)
+
+
+def _capacity(results: Results) -> str:
+    rows = [[x["facts"], _percent(100 * x["accuracy"]), _percent(100 * x["floor"])] for x in results.capacity()]
+    return table(["Live facts", LABELS["capacity"], "Floor"], rows)
 
 
 def crossover(rows: list[Row], model: str) -> int | None:
@@ -181,12 +189,15 @@ def _every_run(results: Results) -> str:
             f"{runs[0]['parameters']:,}",
             f"{runs[0]['recipe']['steps']:,}",
             f"{median(row['train_seconds'] for row in runs):.1f}",
+            ", ".join(dict.fromkeys(row["hardware"] for row in runs)),
         ]
         for track in results.tracks
         for arm in arms_of(track)
         if (runs := results.runs(track, arm))
     ]
-    return table(["Track", "Arm", "Accuracy by seed", "Against our defaults", "Parameters", "Steps", "Seconds"], rows)
+    return table(
+        ["Track", "Arm", "Accuracy by seed", "Against our defaults", "Parameters", "Steps", "Seconds", "On"], rows
+    )
 
 
 def write_report(records: Path, folder: Path) -> Path:
@@ -202,6 +213,9 @@ def write_report(records: Path, folder: Path) -> Path:
         perplexities=_perplexities(results),
         recall_by_length=_recall(results, "recall_by_length", "tokens", "Tokens"),
         recall_by_facts=_recall(results, "recall_by_facts", "facts", "Live facts"),
+        capacity=_capacity(results),
+        smoke_note=_SMOKE_NOTE if results.rows[0].get("smoke") else "",
+        backends=", ".join(sorted({row["backend"] for row in results.rows if row["backend"]})),
         contrasts=_contrasts(results),
         details=_details(results),
         decode="\n\n".join(map(_decode, results.decode.values())) or "Not measured.",

@@ -1,5 +1,6 @@
 """Look-ups in the study's records."""
 
+from operator import itemgetter
 from pathlib import Path
 
 import numpy as np
@@ -38,8 +39,16 @@ class Results:
 
     def floor(self, track: str) -> float | None:
         """In percent. Every run of a track is tested on the same samples, so any one has it."""
-        floor = next(row for row in self.rows if row["recipe"]["track"] == track)["metrics"].get("floor")
+        rows = (row for row in self.rows if row["recipe"]["track"] == track and row["arm"] != "capacity")
+        floor = next((row["metrics"].get("floor") for row in rows), None)
         return None if floor is None else 100 * floor
+
+    def capacity(self) -> list[Row]:
+        """The scores of the models that were trained at each number of live facts."""
+        runs = self.all_runs("mutation", "capacity")
+        return sorted(
+            ({"facts": 2 * x["recipe"]["task"]["variables"], **x["metrics"]} for x in runs), key=itemgetter("facts")
+        )
 
     def recall(self, arm: str, probe: str) -> tuple[list[Row], np.ndarray]:
         """One run's points of a probe on the mutation track, and every seed's percentages [seeds, points]."""

@@ -7,7 +7,7 @@ from statistics import median
 
 from evaluation.records import Row, read_rows, write_rows
 from evaluation.study import probes
-from evaluation.study.arms import arms_of, tricore_recipe
+from evaluation.study.arms import arms_of, capacity_recipes, tricore_recipe
 from tricore_hf.data.programs import Mutation
 from tricore_hf.train.loop import Training
 from tricore_hf.train.recipe import Recipe
@@ -25,6 +25,8 @@ class Study:
         self.path, self.seeds, self.smoke = path, seeds, smoke
         self.recall_lengths = tuple(x for x in probes.RECALL_LENGTHS if x <= longest_recall)
         self.rows = read_rows(path)
+        if any(row.get("smoke", False) != smoke for row in self.rows):
+            raise ValueError(f"Smoke runs and real runs cannot share {path.parent}. Choose another --output_dir.")
 
     def run_track(self, track: str, arms: Sequence[str] | None) -> None:
         for arm in arms_of(track):
@@ -36,6 +38,9 @@ class Study:
             recipe = self._tuned_gpt2(track) if arm == "gpt2" else tricore_recipe(track, arm)
             for seed in self.seeds:
                 self._run(arm, recipe, seed)
+        if track == "mutation" and "capacity" in (arms or ["capacity"]):
+            for recipe in capacity_recipes()[: 2 if self.smoke else None]:
+                self._run("capacity", recipe, self.seeds[0])
 
     def _tuned_gpt2(self, track: str) -> Recipe:
         """The rate is chosen on validation data, at the first seed. A sweep that is best at an end is extended."""
@@ -74,7 +79,7 @@ class Study:
                 return row
 
         training = Training(recipe)
-        row = {"arm": arm, **training.run(), "validation": training.evaluate(final=False)}
+        row = {"arm": arm, "smoke": self.smoke, **training.run(), "validation": training.evaluate(final=False)}
         row["history"] = [[x["step"], x["loss"]] for x in row["history"][:: max(1, len(row["history"]) // 10)]]
         if recipe.model.architecture == "tricore" and isinstance(training.source, TaskSource):
             self._probe(row, training, training.source)

@@ -123,7 +123,6 @@ def test_a_folder_is_read_in_order_without_hidden_and_other_files(tmp_path, capl
         ("a.txt", TEXT.encode("latin-1"), "not UTF-8"),
         ("a.txt.gz", gzip.compress(TEXT.encode())[:-12], "ended before"),
         ("a.txt.gz", TEXT.encode(), "Not a gzipped file"),
-        ("a.jsonl", b"", "it is empty"),
         ("a.jsonl", as_jsonl([None, ""]).encode(), "column 'text' is empty"),
         ("a.jsonl", as_jsonl().encode("utf-16"), "not UTF-8"),
         ("a.jsonl", b'{"text": "a"}\n\n{"text": "b', "line 3 is not a JSON object"),

@@ -61,7 +61,7 @@ def test_training_on_an_exported_dataset(exported, tmp_path):
     assert sorted(epoch.tolist()) == sorted(load_dataset(exported, "infix")["train"][:]["input_ids"])
 
 
-@pytest.mark.parametrize("task", [{"nops": 9}, {"tier_size": 12}])
+@pytest.mark.parametrize("task", [{"nops": 9}, {"tier_size": 12}, {"variables": 5, "nops": 2}])
 def test_a_dataset_of_another_task_is_refused(exported, task):
     with pytest.raises(ValueError, match="exported with"):
         load_source(Recipe.for_track("infix").changed(dataset=exported, task=task))

@@ -10,9 +10,8 @@ from evaluation.benchmark.cases import Case
 from evaluation.benchmark.report import comparisons, write_report
 from evaluation.benchmark.runner import measure
 from evaluation.records import DOCS, RESULTS
-from evaluation.study.decode_profile import FullCache, profile_gpt2
+from evaluation.study.decode_profile import PreallocatedCache, profile_gpt2
 from evaluation.timing import default_device
-from tricore_hf.inputs_tricore import CACHE_NAME
 
 NAMES = ["tricore", "reference", "gpt2", "mamba2"]
 TINY = contenders.Shape(2, 5, width=64)
@@ -31,13 +30,17 @@ def test_generate_is_timed_on_the_stated_number_of_tokens():
         assert call().shape == call().shape == (2, 8 + contenders.NEW_TOKENS)
 
 
-def test_the_profiles_gpt2_attends_over_its_whole_cache():
-    model, token = profile_gpt2(9, torch.device("cpu")), torch.tensor([[1]])
-    cache = FullCache(model.config, 9, torch.device("cpu"))
+def test_gpt2s_preallocated_cache_gives_its_own_tokens():
+    cpu = torch.device("cpu")
+    model, ids = profile_gpt2(20, cpu), torch.randint(256, (2, 6))
+    settings = {"max_new_tokens": 5, "return_dict_in_generate": True, "output_logits": True}
+    cache = PreallocatedCache(model.config, 2, 5, 5, cpu)
     with torch.no_grad():
-        before = model(token, **{CACHE_NAME: cache}).logits
-        cache.buffer[0, 1, :, :, 0] += 100
-        assert not torch.allclose(model(token, **{CACHE_NAME: cache}).logits, before)
+        for buffer, layer in zip(cache.buffer, model(ids[:, :5]).past_key_values.layers, strict=True):
+            buffer[..., :5, :] = torch.stack([layer.keys, layer.values])
+    expected = model.generate(ids, **settings).logits
+    for _ in range(2):
+        torch.testing.assert_close(model.generate(ids, **settings, **cache.rewound()).logits, expected)
 
 
 def test_a_ratio_uses_the_peers_faster_form():

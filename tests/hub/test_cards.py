@@ -43,6 +43,7 @@ def test_the_usage_runs_as_printed(runs, name, tricore, monkeypatch):
 def test_the_printed_command_and_yaml_are_the_runs_recipe(runs, name, monkeypatch, tmp_path):
     monkeypatch.chdir(runs)
     card, recipe = ModelCard.load(f"{name}/README.md"), Recipe.from_dict(read_record(name)["recipe"])
+    recipe = recipe.changed(text=recipe.text and Path(recipe.text).name)
     assert parse(Parser(), shlex.split(code_blocks(card, "sh")[1])[2:])[0].changed(mixed_precision="no") == recipe
     (tmp_path / "recipe.yaml").write_text(code_blocks(card, "yaml")[0], encoding="utf-8")
     assert parse(Parser(), ["--config", str(tmp_path / "recipe.yaml"), "--output_dir=unused"])[0] == recipe

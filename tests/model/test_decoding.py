@@ -113,3 +113,27 @@ def test_the_stream_samples_as_generate_does(settings):
 def test_generating_needs_a_prompt():
     with pytest.raises(ValueError, match="at least one token"):
         TriCoreStream(make_model()).generate(3)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda stream: setattr(stream, "cache", stream.cache.detach()),
+        lambda stream: stream.cache.batch_select_indices([1, 0]),
+        lambda stream: stream.cache.reset(),
+        lambda stream: stream.model(random_ids(2, 1), past_key_values=stream.cache),
+    ],
+)
+def test_logits_of_another_state_are_never_sampled_from(change):
+    stream = TriCoreStream(make_model())
+    stream.feed(random_ids(2, 4))
+    change(stream)
+    with pytest.raises(ValueError, match="after changing its cache"):
+        stream.generate(3)
+
+
+def test_a_wholly_masked_row_keeps_its_logits():
+    stream = TriCoreStream(make_model())
+    before = stream.feed(random_ids(2, 4))
+    after = stream.feed(random_ids(2, 2), torch.tensor([[0, 0], [1, 0]]))
+    assert (after == before).all(1).tolist() == [True, False]

@@ -56,6 +56,8 @@ def test_evaluate_repeats_the_record_and_takes_task_changes(tricore, mutation_ru
     recorded = read_record(mutation_run)["metrics"]
     assert scores(tricore("evaluate", mutation_run))["floor"] == round(100 * recorded["floor"], 2)
     assert scores(tricore("evaluate", mutation_run, "--task.hot", 4))["floor"] == 25
+    with pytest.raises(SystemExit, match="change the vocabulary"):
+        tricore("evaluate", mutation_run, "--task.tier_size", 8)
 
 
 @pytest.mark.parametrize("architecture", ["tricore", "gpt2"])
@@ -70,6 +72,8 @@ def test_text_is_learned_and_continued(tricore, text_file, tmp_path, architectur
         tricore("generate", run, "--prompt", "quick b", "--temperature", 0, "--max_new_tokens", 8)
         == "quick brown fox\n"
     )
+    greedy = ["generate", run, "--prompt=quick b", "--temperature=0", "--max_new_tokens=4"]
+    assert tricore(*greedy, "--samples=2") == "quick brown\n---\nquick brown\n"
     sample = ["generate", run, "--prompt", "Line", "--temperature", 2, "--seed"]
     assert tricore(*sample, 1) == tricore(*sample, 1) != tricore(*sample, 2)
     moved = text_file.rename(tmp_path / "moved.txt")
@@ -95,7 +99,8 @@ def test_packed_rows_are_learned(tricore, tmp_path, architecture):
 def test_a_tokenizer_is_saved_with_the_run_and_scored_in_bytes(tricore, text_file, tmp_path, kind, architecture):
     run, folder = tmp_path / "run", save_tiny_tokenizer(tmp_path / "tokenizer", kind, TEXT)
     ids = AutoTokenizer.from_pretrained(folder)(TEXT, add_special_tokens=False).input_ids
-    options = ["--tokenizer", folder, "--validation_text", text_file, "--model.architecture", architecture]
+    held_out = shutil.copy(text_file, tmp_path / "held_out.txt")
+    options = ["--tokenizer", folder, "--validation_text", held_out, "--model.architecture", architecture]
     tricore("train", "--text", text_file, "--output_dir", run, *TINY, *options, "--steps", 2)
     shutil.rmtree(folder)
     saved = AutoTokenizer.from_pretrained(run)(TEXT, return_offsets_mapping=True)

@@ -6,13 +6,14 @@ import resource
 import signal
 import subprocess
 import sys
+import time
 from dataclasses import asdict
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors import safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save, save_file
 
 from tests.conftest import HAS_GPU
 from tests.train.conftest import TINY
@@ -228,3 +229,73 @@ def test_trackers_get_the_curve(train, run):
 def test_a_tracker_that_is_not_installed_is_refused(train):
     with pytest.raises(SystemExit, match="aim is not installed"):
         train("--trackers=[aim]")
+
+
+def test_a_closed_output_pipe_does_not_prevent_the_save(train, before_step, run, monkeypatch):
+    def broken(*_):
+        raise BrokenPipeError
+
+    def close_pipe_and_stop(_):
+        monkeypatch.setattr(sys.stderr, "write", broken)
+        time.sleep(0.11)  # until the bar redraws
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    before_step(4, close_pipe_and_stop)
+    with pytest.raises((SystemExit, BrokenPipeError)):
+        train("--progress")
+    monkeypatch.undo()
+    assert header(run / "checkpoint.safetensors")["progress"]["step"] == 5
+
+
+def test_a_run_that_finished_while_another_was_starting_is_not_replaced(train, run):
+    late = RunFolder(RunOptions(str(run)))
+    train()
+    with pytest.raises(FileExistsError, match="since this one started"), late.held():
+        pass
+
+
+def test_a_finished_run_is_neither_resumed_nor_scored_on_changed_data(train, tricore, text_file, run):
+    train()
+    assert "saved in" in train("--resume")
+    text_file.write_text(text_file.read_text(encoding="utf-8")[:-900], encoding="utf-8")
+    for command in (lambda: train("--resume"), lambda: tricore("evaluate", run)):
+        with pytest.raises(SystemExit, match="data has changed"):
+            command()
+
+
+def test_a_stop_while_publishing_never_passes_for_a_finished_run(train, tricore, run, monkeypatch):
+    train()
+    plain_replace = Path.replace
+
+    def replace(source, target):
+        if source.name == "model.safetensors":
+            raise KeyboardInterrupt
+        return plain_replace(source, target)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", replace)
+        with pytest.raises(SystemExit):
+            train("--overwrite", "--seed=1")
+    for command in (["generate", run, "--prompt=a"], ["evaluate", run]):
+        with pytest.raises(SystemExit, match="has not finished"):
+            tricore(*command)
+    train("--resume", "--seed=1")
+    assert read_record(run)["recipe"]["seed"] == 1
+    assert len({(run / name).stat().st_mode for name in read_record(run)["files"]}) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("checkpoint.safetensors", save({"mine": torch.ones(1)}), "not a run's"),
+        ("run.json", b'{"mine": 1}', "not the record"),
+        ("run.json", b'{"rec', r"run\.json is truncated"),
+    ],
+    ids=["checkpoint", "record", "truncated"],
+)
+def test_other_files_with_a_runs_names_are_never_replaced(train, run, name, content, cause):
+    run.mkdir()
+    (run / name).write_bytes(content)
+    with pytest.raises(SystemExit, match=cause):
+        train("--overwrite")
+    assert (run / name).read_bytes() == content

@@ -1,15 +1,23 @@
 """What several commands need: loading a checkpoint, reading a prompt and printing scores."""
 
-from collections.abc import Mapping
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub.errors import StrictDataclassError
 from jsonargparse import ArgumentParser
 from safetensors import SafetensorError
 from tokenizers.models import WordLevel
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, has_file
+
+from tricore_hf.data.corpus import is_hub_name
+from tricore_hf.train.interrupts import Interrupted
+from tricore_hf.train.record import check_not_stopped
 
 _SHARES = ("accuracy", "floor", "confusion")
 
@@ -24,8 +32,33 @@ class Parser(ArgumentParser):
         return action
 
 
+@contextmanager
+def errors_as_messages(program: str) -> Iterator[None]:
+    """End the process with one line, not a traceback, for the errors that a user can mend."""
+    try:
+        yield
+    except Interrupted as stop:
+        print(stop, file=sys.stderr)
+        sys.exit(stop.exit_code)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except (OSError, ValueError, FloatingPointError, MemoryError, StrictDataclassError) as error:
+        sys.exit(f"{program}: error: {error}")
+
+
+def run_command(program: str, function: Callable[..., None], arguments: Sequence[str] | None = None) -> None:
+    """Call a function with the options that its signature and docstring describe."""
+    parser = Parser(prog=program)
+    parser.add_function_arguments(function, as_positional=True)
+    with errors_as_messages(program):
+        function(**parser.parse_args(arguments))
+
+
 def load_checkpoint(checkpoint: str) -> tuple[PreTrainedModel, Any]:
     """The model, on an accelerator if there is one, and its tokenizer. No code from the checkpoint is run."""
+    check_not_stopped(checkpoint)
+    if "/" in checkpoint and not (Path(checkpoint).exists() or is_hub_name(checkpoint)):
+        raise FileNotFoundError(f"No such folder: {checkpoint}.")
     device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
     config = AutoConfig.from_pretrained(checkpoint, trust_remote_code=False)
     if not any(has_file(checkpoint, name) for name in (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME)):

@@ -41,21 +41,27 @@ def run(
         raise ValueError("--text_column, --text_config and --text_split go with --text.")
     if max_tokens is not None and max_tokens < 2:
         raise ValueError("Scoring needs at least two tokens.")
-    recipe = Recipe.from_dict(read_record(checkpoint)["recipe"])
+    record = read_record(checkpoint)
+    recipe = Recipe.from_dict(record["recipe"])
+    if not recipe.is_text and (text, context, max_tokens) != (None, None, None):
+        raise ValueError(f"--text, --context and --max_tokens are for text, and this run is on {recipe.track}.")
     recipe = recipe.changed(task=recipe.task | (task or {}), context=recipe.context if context is None else context)
     model, tokenizer = load_checkpoint(checkpoint)
     predictor = partial(predict, model, Accelerator())
     if not recipe.is_text:
-        if (text, context, max_tokens) != (None, None, None):
-            raise ValueError(f"--text, --context and --max_tokens are for text, and this run is on {recipe.track}.")
-        source = load_source(recipe)
+        source = load_source(recipe.changed(dataset=None) if task else recipe)
+        if source.tokenizer.get_vocab() != tokenizer.get_vocab():
+            raise ValueError("These --task options change the vocabulary, so the model's ids would mean other words.")
         check_length(model, source.longest_row)
         print(format_metrics(source.evaluate(predictor, final=True)))
         return
     check_length(model, recipe.context)
     if text is None:
-        recipe = recipe.changed(validation_max_tokens=max_tokens or recipe.validation_max_tokens)
-        tokens = separate_validation(recipe, tokenizer) or text_splits(recipe, tokenizer)["test"]
+        tokens = (separate_validation(recipe, tokenizer) or text_splits(recipe, tokenizer)["test"])[:max_tokens]
+        if tokens.fingerprint not in record["data_fingerprint"]:
+            raise ValueError(
+                "The run's data has changed, so its end is no longer held out. Name other data with --text."
+            )
     else:
         corpus = Corpus(text, text_column or recipe.text_column, text_config, text_split)
         tokens = read_corpus(corpus, tokenizer, max_tokens)

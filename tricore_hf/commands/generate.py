@@ -1,8 +1,10 @@
 """Continue a prompt."""
 
 import sys
+from collections.abc import Iterator
 
 import torch
+from torch import Tensor
 from transformers import TextStreamer
 
 from tricore_hf.commands.common import check_length, encode_prompt, load_checkpoint, reads_programs
@@ -20,6 +22,8 @@ def run(
     top_k: int | None = None,
     top_p: float | None = None,
     seed: int | None = None,
+    samples: int = 1,
+    compile: bool = False,
 ) -> None:
     """Continue a prompt. Settings that are not given come from the checkpoint.
 
@@ -31,7 +35,11 @@ def run(
         top_k: Sample only among this many likeliest tokens.
         top_p: Sample only among the likeliest tokens that together have this probability.
         seed: Makes sampling repeatable.
+        samples: How many continuations to make, as one batch. A single one is printed as it comes.
+        compile: Whether to compile TriCore's step at once, instead of when enough tokens have repaid it.
     """
+    if samples < 1:
+        raise ValueError(f"--samples must be at least 1, got {samples}.")
     model, tokenizer = load_checkpoint(checkpoint)
     ids, defaults = encode_prompt(tokenizer, prompt).to(model.device), model.generation_config
     if temperature is None:
@@ -43,19 +51,35 @@ def run(
     top_k, top_p = defaults.top_k if top_k is None else top_k, defaults.top_p if top_p is None else top_p
     if seed is not None:
         torch.manual_seed(seed)
-    printer = TextStreamer(tokenizer, skip_special_tokens=not reads_programs(tokenizer))
+    ids, shown = ids.expand(samples, -1), {"skip_special_tokens": not reads_programs(tokenizer)}
+    printer = TextStreamer(tokenizer, **shown) if samples == 1 else None
 
-    if model.config.model_type != "tricore":
+    if model.config.model_type == "tricore":
+        stream = TriCoreStream(model, compile=compile or None)
+        stream.feed(ids)
+        tokens = stream.generate(max_new_tokens, temperature, top_k or None, top_p)
+        rows = _collect(ids, tokens, tokenizer.eos_token_id, printer)
+    else:
         sampling = {"temperature": temperature, "top_k": top_k or 0, "top_p": top_p} if temperature else {}
         settings = {"max_new_tokens": max_new_tokens, "do_sample": temperature != 0, **sampling}
-        model.generate(ids, attention_mask=torch.ones_like(ids), streamer=printer, **settings)
-        return
-    stream = TriCoreStream(model)
-    stream.feed(ids)
-    tokens = stream.generate(max_new_tokens, temperature, top_k or None, top_p)
-    printer.put(ids.cpu())
-    for token in tokens:
-        if token.item() == tokenizer.eos_token_id:
+        rows = model.generate(ids, attention_mask=torch.ones_like(ids), streamer=printer, **settings).tolist()
+    if printer is None:
+        print(*tokenizer.batch_decode(rows, **shown), sep="\n---\n")
+
+
+def _collect(ids: Tensor, tokens: Iterator[Tensor], end: int | None, printer: TextStreamer | None) -> list[list[int]]:
+    """Each row's prompt and its tokens up to `end`."""
+    rows, open_rows = ids.tolist(), list(range(len(ids)))
+    if printer is not None:
+        printer.put(ids.cpu())
+    for column in tokens:
+        chosen = column.tolist()
+        if not (open_rows := [row for row in open_rows if chosen[row] != end]):
             break
-        printer.put(token.cpu())
-    printer.end()
+        for row in open_rows:
+            rows[row].append(chosen[row])
+        if printer is not None:
+            printer.put(column.cpu())
+    if printer is not None:
+        printer.end()
+    return rows

@@ -1,5 +1,7 @@
 """Draw a model's gates on one input."""
 
+from pathlib import Path
+
 import matplotlib
 import numpy as np
 import torch
@@ -35,11 +37,12 @@ def draw_gates(words: list[str], gates: Gates, title: str) -> Figure:
     for axes, start in zip(figure.subplots(len(lines), squeeze=False)[:, 0], lines, strict=True):
         span = slice(start, start + TOKENS_PER_LINE)
         image = axes.imshow(table[:, span], vmin=0, vmax=1, aspect="auto", interpolation="nearest")
-        upright = max(map(len, words)) <= 2
-        axes.set_xticks(range(len(words[span])), words[span], rotation=0 if upright else 90, fontsize=9)
+        axes.set_xticks(range(len(words[span])), words[span], fontsize=9)
         axes.set_yticks(range(len(names)), names, fontsize=8)
         axes.set(xlim=(-0.5, width - 0.5), frame_on=False)
         axes.tick_params(length=0, labeltop=True, labelbottom=False)
+        for label in axes.get_xticklabels():
+            label.set_rotation(90 if len(label.get_text()) > 2 else 0)
     figure.colorbar(image, ax=figure.axes, aspect=30)
     figure.suptitle(title)
     return figure
@@ -70,6 +73,7 @@ def run(checkpoint: str, *, prompt: str | None = None, output: str = "gates.png"
         raise ValueError(f"The input has {ids.shape[1]} tokens, and a picture holds at most {MAX_TOKENS}.")
     with torch.no_grad():
         gates = model(ids.to(model.device), output_gates=True).gates[layer]
+    output = output if Path(output).suffix else f"{output}.png"
     words = [tokenizer.decode([token]).translate(_VISIBLE) for token in ids[0].tolist()]
     with matplotlib.rc_context({"text.parse_math": False}):
         draw_gates(words, gates, f"{checkpoint}, layer {layer}").savefig(output, dpi=110)

@@ -23,8 +23,8 @@ _BLOCK = 4096
 class TrackBuilder(datasets.ArrowBasedBuilder):
     """A track's train, validation and test splits, from separate random streams.
 
-    Rows hold `input_ids`, `labels` as Transformers shifts them, the readable `text`, and for mutation the columns that
-    its metric needs. The validation and test splits are the samples that `tricore train` is scored on.
+    Rows hold `input_ids`, `labels` as Transformers shifts them, the readable `text`, the `task`, and for mutation the
+    columns that its metric needs. The validation and test splits are the samples that `tricore train` is scored on.
 
     Args:
         track: The track's name.
@@ -56,7 +56,7 @@ class TrackBuilder(datasets.ArrowBasedBuilder):
 
     def _info(self) -> datasets.DatasetInfo:
         ids = datasets.List(datasets.Value("int32"))
-        columns = {"input_ids": ids, "labels": ids, "text": datasets.Value("string")}
+        columns = {"input_ids": ids, "labels": ids, "text": datasets.Value("string"), "task": datasets.Value("string")}
         if self.task and "hot" in self.task.sample(1, 0):
             columns |= {"hot": datasets.List(datasets.Value("bool")), "earlier_values": datasets.List(ids)}
         return datasets.DatasetInfo(features=datasets.Features(columns))
@@ -80,6 +80,7 @@ class TrackBuilder(datasets.ArrowBasedBuilder):
         for index, block in enumerate(self._blocks(split)):
             columns = {name: x.tolist() for name, x in block.items()}
             columns["text"] = self.tokenizer.backend_tokenizer.decode_batch(columns["input_ids"])
+            columns["task"] = [repr(self.task) if self.task else "source code"] * len(columns["text"])
             yield datasets.builder.Key(0, index), pa.table(columns, schema=self.info.features.arrow_schema)
 
 

@@ -1,6 +1,7 @@
 """A user's data, wherever it lies, as a stream of documents."""
 
 import logging
+import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -22,8 +23,17 @@ def is_hub_name(location: str) -> bool:
 
 
 def absolute(location: str) -> str:
-    """The name under which a file, a folder or a Hub repository is found from any working directory."""
-    return location if not location or is_hub_name(location) else str(Path(location).expanduser().resolve())
+    """The name under which a file, a folder or a Hub repository is found from any working directory.
+
+    Links are not followed: a link's name gives the format, and caches point it at a file without one.
+    """
+    return location if not location or is_hub_name(location) else os.path.abspath(os.path.expanduser(location))
+
+
+def overlap(first: str, second: str) -> bool:
+    """Whether one local file or folder is the other, or lies in it."""
+    one, other = (Path(x).expanduser().resolve() for x in (first, second))
+    return one.exists() and other.exists() and (one.is_relative_to(other) or other.is_relative_to(one))
 
 
 @dataclass(frozen=True)
@@ -48,6 +58,8 @@ class Corpus:
             yield from self._row_documents(self.location, rows)
             return
         for file in _data_files(path) if path.is_dir() else [path]:
+            if file.suffix.lower() in (".bz2", ".xz", ".zst", ".zip"):
+                raise ValueError(f"Cannot read {file}: only gzip compression is supported. Unpack it first.")
             if reader := TABLE_READERS.get(file_format(file)):
                 yield from self._row_documents(file, reader(file))
             else:
@@ -85,11 +97,12 @@ def _data_files(folder: Path) -> list[Path]:
     others: list[Path] = []
     for path in _visible_files(folder):
         is_metadata = path.name == "README.md" or path.suffix == ".json"
-        (files if file_format(path) in _FORMATS and not is_metadata else others).append(path)
+        is_data = file_format(path) in _FORMATS and not is_metadata and path.stat().st_size > 0
+        (files if is_data else others).append(path)
     if not files:
         raise ValueError(f"{folder} holds no data files, such as .txt, .jsonl, .csv or .parquet.")
     if others:
         logging.getLogger(__name__).warning(
-            "Skipping %d file(s) that are not data, such as %s.", len(others), others[0]
+            "Skipping %d file(s) that are empty or not data, such as %s.", len(others), others[0]
         )
     return files

@@ -35,6 +35,7 @@ dataset = load_dataset(source, "{first}")
 | `input_ids` | The tokens. In the synthetic tasks id 0 is `;`. |
 | `labels` | What the logits one position earlier must predict, or -100. Pass it to a Transformers model as it is. |
 | `text` | The tokens' names. |
+| `task` | The task and its parameters. |
 | `hot`, `earlier_values` | For each query of `mutation`: whether its variable is overwritten, and its earlier values, or -1. |
 
 The synthetic splits come from separate random streams. They are closed grammars, and say little about natural language.

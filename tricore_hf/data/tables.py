@@ -4,6 +4,7 @@ import csv
 import json
 import re
 import tempfile
+from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from pathlib import Path
@@ -11,10 +12,11 @@ from typing import Any
 
 from huggingface_hub import dataset_info
 
-from tricore_hf.data.text import ENCODING, open_text
+from tricore_hf.data.text import ENCODING, file_format, open_text
 
 Row = dict[str, Any]
 _ROWS_PER_READ = 256
+_ONE_A_LINE = "The file must be JSON Lines, with one object on each line."
 _NUMBER_OR_BLANK = re.compile(r"[-+.,\d\s]*")
 
 
@@ -41,10 +43,23 @@ def _jsonl_rows(path: Path) -> Iterator[Row]:
         try:
             row = json.loads(line["text"].removeprefix("\ufeff").strip() or "{}")
         except json.JSONDecodeError as error:
-            raise ValueError(f"line {number} is not a JSON object: {error.msg} (column {error.colno}).") from error
+            raise ValueError(
+                f"line {number} is not a JSON object: {error.msg} (column {error.colno}). {_ONE_A_LINE}"
+            ) from error
         if not isinstance(row, dict):
-            raise ValueError(f"line {number} is not a JSON object.")
+            raise ValueError(f"line {number} is not a JSON object. {_ONE_A_LINE}")
         yield row
+
+
+def _is_quoted_tsv(path: Path) -> bool:
+    """Spreadsheets quote cells. Plain TSV does not, and its quotes, as in `"Hi" she said`, are text."""
+    csv.field_size_limit(2**31 - 1)
+    with open_text(path) as file:
+        try:
+            deque(csv.reader(file, delimiter="\t", strict=True), maxlen=0)
+        except csv.Error:
+            return False
+    return True
 
 
 def _csv_rows(path: Path) -> Iterator[Row]:
@@ -54,9 +69,11 @@ def _csv_rows(path: Path) -> Iterator[Row]:
         header = next((line for line in file if line.strip()), "")
     if not header:
         return
-    separator = max(",;\t|", key=header.count)
+    is_tsv = file_format(path) == ".tsv"
+    separator = "\t" if is_tsv else max(",;\t|", key=re.sub('"[^"]*"', "", header).count)
+    quoting = csv.QUOTE_NONE if is_tsv and not _is_quoted_tsv(path) else csv.QUOTE_MINIMAL
     places = [str(place) for place, _ in enumerate(next(csv.reader([header], delimiter=separator)))]
-    as_written = {"features": Features(dict.fromkeys(places, Value("string"))), "na_filter": False}
+    as_written = {"features": Features(dict.fromkeys(places, Value("string"))), "na_filter": False, "quoting": quoting}
     # The header is read as a row: otherwise pandas takes the surplus cells of longer rows for an index.
     rows = _file_rows(path, "csv", sep=separator, header=None, names=places, encoding=ENCODING, **as_written)
     names = [name.strip() for name in next(rows).values()]

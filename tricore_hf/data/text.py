@@ -30,6 +30,8 @@ def text_pieces(path: Path) -> Iterator[str]:
     last, is_empty = "", True
     with open_text(path) as file:
         while piece := file.read(PIECE_LENGTH):
+            if not last and 4 * piece.count("\0") > len(piece):  # UTF-16 without a mark is valid UTF-8
+                raise ValueError("it is not UTF-8 text, but full of zero bytes. Save it as UTF-8.")
             last, is_empty = piece[-1], is_empty and piece.isspace()
             yield piece
     if is_empty:

@@ -5,6 +5,8 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike
 
+_LARGEST_EXPONENT = 709  # past it lies infinity, which JSON cannot hold
+
 
 def _share(holds: np.ndarray) -> float | None:
     return float(holds.mean()) if holds.size else None
@@ -35,7 +37,7 @@ def mutation_scores(
 def perplexity(nats: ArrayLike, tokens: ArrayLike) -> dict[str, float]:
     """The loss per token and its exponential, from the summed losses and the token counts of any number of texts."""
     loss = float(np.sum(nats) / np.sum(tokens))
-    return {"loss": loss, "perplexity": float(np.exp(loss))}
+    return {"loss": loss, "perplexity": math.exp(min(loss, _LARGEST_EXPONENT))}
 
 
 def bits_per_byte(nats: ArrayLike, byte_counts: ArrayLike) -> dict[str, float]:

@@ -11,10 +11,12 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from tricore_hf.configuration_tricore import FORMAT_VERSION, check_format_version
-from tricore_hf.train.files import replacing
+from tricore_hf.train.files import staging
 from tricore_hf.train.recipe import Recipe
 from tricore_hf.train.record import Record
 from tricore_hf.train.step import Stepper
+
+_HEADER = "tricore_training"
 
 
 @dataclass
@@ -63,14 +65,23 @@ def save_checkpoint(path: Path, stepper: Stepper, progress: Progress, data_finge
         "scaler": None if accelerator.scaler is None else accelerator.scaler.state_dict(),
     }
     if accelerator.is_main_process:
-        with replacing(path) as temporary:
-            save_file(tensors, temporary, {"tricore_training": json.dumps(header)})
+        with staging(path.parent) as scratch:
+            save_file(tensors, scratch / path.name, {_HEADER: json.dumps(header)})
+
+
+def is_foreign(path: Path) -> bool:
+    """Whether it is a sound safetensors file, but no checkpoint of ours."""
+    try:
+        with safe_open(path, "pt") as file:
+            return _HEADER not in (file.metadata() or {})
+    except SafetensorError:
+        return False
 
 
 def load_checkpoint(path: Path, stepper: Stepper, data_fingerprint: str) -> Progress:
     try:
         with safe_open(path, "pt") as file:
-            header = json.loads((file.metadata() or {})["tricore_training"])
+            header = json.loads((file.metadata() or {})[_HEADER])
             check_format_version(header["format_version"], f"The checkpoint {path}")
             stepper.recipe.check_continues(Recipe.from_dict(header["recipe"]))
             if header["data_fingerprint"] != data_fingerprint:

@@ -1,4 +1,4 @@
-"""Turns Ctrl-C and SIGTERM into a request to stop at the end of the step."""
+"""Turns Ctrl-C, SIGTERM and a closed terminal into a request to stop at the end of the step."""
 
 import signal
 import threading
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 
 class Interrupted(KeyboardInterrupt):
@@ -28,7 +28,8 @@ def deferred_signals() -> Iterator[list[int]]:
         received.append(number)
 
     in_main_thread = threading.current_thread() is threading.main_thread()  # no other may set handlers
-    previous = {number: signal.signal(number, note) for number in _SIGNALS if in_main_thread}
+    heeded = [x for x in _SIGNALS if in_main_thread and signal.getsignal(x) != signal.SIG_IGN]  # as under nohup
+    previous = {number: signal.signal(number, note) for number in heeded}
     try:
         yield received
     finally:

@@ -1,9 +1,12 @@
 """The training loop."""
 
 import math
+import sys
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import asdict
+from typing import Any
 
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs
@@ -17,11 +20,26 @@ from tricore_hf.train.optimizer import learning_rate
 from tricore_hf.train.recipe import Recipe
 from tricore_hf.train.record import Record, describe_model, hardware, versions
 from tricore_hf.train.scoring import predict
-from tricore_hf.train.sources import load_source
+from tricore_hf.train.sources import open_source
 from tricore_hf.train.sources.base import Batch, Metrics
 from tricore_hf.train.step import Stepper
 
 STEPS_PER_REPORT = 10  # reading the loss waits for the device
+
+
+class _ErrorStream:
+    """stderr, for as long as it lasts. Ctrl-C also ends a `| tee`, and the run must live on to save."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(sys.stderr, name)
+
+    def write(self, text: str) -> None:
+        with suppress(OSError):
+            sys.stderr.write(text)
+
+    def flush(self) -> None:
+        with suppress(OSError):
+            sys.stderr.flush()
 
 
 class Training:
@@ -48,8 +66,9 @@ class Training:
             )
         share = recipe.batch_size // accelerator.num_processes
         self.rows = slice(accelerator.process_index * share, (accelerator.process_index + 1) * share)
-        self.source = load_source(recipe)
+        self.source = open_source(recipe)
         check_fits(recipe, self.source, accelerator)
+        self.source.load()
 
         torch.manual_seed(recipe.seed)
         self.model = build_model(recipe.model, self.source)
@@ -69,7 +88,8 @@ class Training:
 
     def progress_bar(self, visible: bool) -> tqdm:
         hidden = not (visible and self.accelerator.is_main_process)
-        return tqdm(total=self.recipe.steps, initial=self.progress.step, unit="step", disable=hidden)
+        counts = {"total": self.recipe.steps, "initial": self.progress.step}
+        return tqdm(**counts, unit="step", disable=hidden, file=_ErrorStream(), dynamic_ncols=True)
 
     def advance(self, bar: tqdm, should_pause: Callable[[], bool] = lambda: False) -> None:
         """Train to the end, or until `should_pause` holds after a step. The processes must agree on that."""

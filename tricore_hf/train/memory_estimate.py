@@ -1,5 +1,7 @@
 """Refuses a run that plainly cannot fit, before anything large is allocated."""
 
+from pathlib import Path
+
 import psutil
 import torch
 from accelerate import Accelerator
@@ -10,6 +12,7 @@ from tricore_hf.train.models import build_config
 from tricore_hf.train.recipe import Recipe
 from tricore_hf.train.sources.base import Source
 
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _BYTES_PER_PARAMETER = 12  # the weight and AdamW's two moments; no gradient exists yet when the activations peak
 
 
@@ -36,7 +39,10 @@ def least_memory(recipe: Recipe, source: Source, accelerator: Accelerator) -> di
 
 
 def _capacity(device: torch.device) -> int:
-    return torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else psutil.virtual_memory().total
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[1]
+    limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else "max"
+    return psutil.virtual_memory().total if limit == "max" else min(int(limit), psutil.virtual_memory().total)
 
 
 def check_fits(recipe: Recipe, source: Source, accelerator: Accelerator) -> None:

@@ -150,6 +150,10 @@ class Recipe:
         for name in (*_TEXT_OPTIONS, "text_max_tokens"):
             if self.text is None and getattr(self, name) is not None:
                 raise ValueError(f"--{name} goes with --text, and a track brings its own data.")
+        if self.track is not None and self.validation_fraction != Recipe.validation_fraction:
+            raise ValueError("--validation_fraction goes with --text, and a track has its own held-out data.")
+        if not self.is_text and self.context != Recipe.context:
+            raise ValueError("--context is for text. A task's length follows from its --task options.")
         _require_at_least(2, self, "validation_max_tokens")
         if self.text_max_tokens is not None:
             _require_at_least(2, self, "text_max_tokens")
@@ -162,6 +166,8 @@ class Recipe:
         _require_at_least(1e-12, self, "learning_rate", "max_grad_norm")
         if not 0 < self.validation_fraction < 1:
             raise ValueError(f"validation_fraction must be between 0 and 1, got {self.validation_fraction}.")
+        if self.warmup_fraction > 1:
+            raise ValueError(f"warmup_fraction is a share of the steps, at most 1, got {self.warmup_fraction}.")
 
     @property
     def is_text(self) -> bool:
@@ -217,8 +223,6 @@ class RunOptions:
         checkpoint_seconds: How long to train between checkpoints.
         trackers: accelerate's trackers to log to, as in `--trackers [tensorboard]`.
         progress: Whether to show a progress bar.
-        push_to_hub: A Hub repository, as `user/name`, to publish the finished model in.
-        public: Whether to create that repository public instead of private.
     """
 
     output_dir: str
@@ -227,8 +231,6 @@ class RunOptions:
     checkpoint_seconds: float = 120.0
     trackers: list[str] = field(default_factory=list)
     progress: bool = True
-    push_to_hub: str | None = None
-    public: bool = False
 
     def __post_init__(self) -> None:
         _require_at_least(0, self, "checkpoint_seconds")

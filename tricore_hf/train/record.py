@@ -13,6 +13,7 @@ from tricore_hf.backends_tricore import backend_name
 from tricore_hf.cache_tricore import layer_state_shapes
 
 RECORD_NAME = "run.json"
+CHECKPOINT_NAME = "checkpoint.safetensors"
 Record = dict[str, Any]
 
 
@@ -46,8 +47,20 @@ def describe_model(model: PreTrainedModel) -> Record:
     return description
 
 
+def check_not_stopped(run: str | Path) -> None:
+    if Path(run, CHECKPOINT_NAME).exists() and not Path(run, RECORD_NAME).exists():
+        raise FileNotFoundError(f"The run in {run} has not finished. Go on with it: tricore train … --resume.")
+
+
 def read_record(run: str | Path) -> Record:
+    check_not_stopped(run)
     path = Path(run, RECORD_NAME)
     if not path.is_file():
         raise FileNotFoundError(f"{run} is not a finished training run: it has no {RECORD_NAME}.")
-    return json.loads(path.read_text(encoding="utf-8"))
+    try:
+        record = json.loads(path.read_text(encoding="utf-8"))
+    except ValueError as error:
+        raise ValueError(f"{path} is truncated or damaged: {error}") from error
+    if not (isinstance(record, dict) and record.keys() >= {"recipe", "metrics", "files"}):
+        raise ValueError(f"{path} is not the record of a TriCore training run.")
+    return record

@@ -2,45 +2,58 @@
 
 import time
 from contextlib import nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
+from tricore_hf.data.corpus import absolute
 from tricore_hf.train.checkpoint import load_checkpoint, save_checkpoint, whole
 from tricore_hf.train.interrupts import Interrupted, deferred_signals
 from tricore_hf.train.loop import Training
 from tricore_hf.train.recipe import Recipe, RunOptions
-from tricore_hf.train.record import Record, read_record
+from tricore_hf.train.record import Record
 from tricore_hf.train.run_folder import RunFolder
+from tricore_hf.train.sources import load_source
 
 
 def train(recipe: Recipe, options: RunOptions) -> Record:
     """Train a recipe, and save the model, its tokenizer, its card and the run record."""
-    folder = RunFolder(options)
-    if options.resume and folder.is_finished:
-        record = read_record(folder.path)
-        recipe.check_continues(Recipe.from_dict(record["recipe"]))
-        return record
+    recipe, folder = _with_absolute_paths(recipe), RunFolder(options)
+    if options.resume and folder.record is not None and not folder.is_unfinished:
+        recipe.check_continues(Recipe.from_dict(folder.record["recipe"]))
+        if load_source(recipe).fingerprint != folder.record["data_fingerprint"]:
+            raise ValueError(f"Cannot resume: the data has changed since the run in {folder.path} finished.")
+        return folder.record
     training = Training(recipe, options.trackers, str(folder.path / "logs"))
     accelerator, fingerprint = training.accelerator, training.source.fingerprint
     accelerator.wait_for_everyone()  # all have looked at the folder before one writes to it
-    with folder.held() if accelerator.is_main_process else nullcontext(), deferred_signals() as signals:
-        if options.resume and folder.is_unfinished:
-            training.progress = load_checkpoint(folder.checkpoint, training.stepper, fingerprint)
-        else:  # marks the folder as this run's, and finds a full disk before any time is spent
-            save_checkpoint(folder.checkpoint, training.stepper, training.progress, fingerprint)
-        settings = asdict(training.recipe)
-        settings |= settings.pop("model")
-        accelerator.init_trackers("tricore", {name: str(value) for name, value in settings.items()})
-        _train_with_checkpoints(training, folder, options, signals)
-    # Signals act at once again: the last checkpoint holds the finished weights.
-    record, model = training.finish(), _unsharded(training)
-    if accelerator.is_main_process:
-        with folder.held():
-            folder.publish(model, training.source.tokenizer, record)
+    with folder.held() if accelerator.is_main_process else nullcontext():
+        with deferred_signals() as signals:
+            if options.resume and folder.is_unfinished:
+                training.progress = load_checkpoint(folder.checkpoint, training.stepper, fingerprint)
+            else:  # marks the folder as this run's, and finds a full disk before any time is spent
+                save_checkpoint(folder.checkpoint, training.stepper, training.progress, fingerprint)
+            settings = asdict(training.recipe)
+            settings |= settings.pop("model")
+            accelerator.init_trackers("tricore", {name: str(value) for name, value in settings.items()})
+            _train_with_checkpoints(training, folder, options, signals)
+        # Scoring can be interrupted at once: the last checkpoint holds the finished weights.
+        record, model = training.finish(), _unsharded(training)
+        if accelerator.is_main_process:
+            with deferred_signals():
+                folder.publish(model, training.source.tokenizer, record)
     accelerator.end_training()
     return record
+
+
+def _with_absolute_paths(recipe: Recipe) -> Recipe:
+    """So that `tricore evaluate` finds the data from any folder, and a card never takes a path for a Hub name."""
+    given = {name: getattr(recipe, name) for name in ("text", "validation_text", "dataset", "tokenizer")}
+    found: dict[str, Any] = {name: absolute(str(x)) for name, x in given.items() if x and Path(x).expanduser().exists()}
+    return replace(recipe, **found)
 
 
 def _train_with_checkpoints(training: Training, folder: RunFolder, options: RunOptions, signals: list[int]) -> None:
@@ -62,12 +75,15 @@ def _train_with_checkpoints(training: Training, folder: RunFolder, options: RunO
                 save_checkpoint(folder.checkpoint, training.stepper, progress, training.source.fingerprint)
             except FloatingPointError as error:
                 kept = f"The checkpoint of step {saved_step} is kept in {folder.path}"
-                raise FloatingPointError(f"{error} {kept}. A lower --learning_rate may help.") from error
+                raise FloatingPointError(
+                    f"{error} {kept}. A new run with a lower --learning_rate may do better."
+                ) from error
             saved_step, saved_at = progress.step, time.monotonic()
             should_pause()  # a signal may have arrived during the save
             if stop_signal:
                 accelerator.end_training()
-                message = f"Stopped and saved at step {saved_step}. Run the same command with --resume to go on."
+                how = "with --resume in place of --overwrite" if options.overwrite else "with --resume"
+                message = f"Stopped and saved at step {saved_step}. To go on, run the same command {how}."
                 raise Interrupted(message, stop_signal)
 
 

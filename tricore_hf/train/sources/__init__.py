@@ -6,7 +6,14 @@ from tricore_hf.train.sources.tasks import StoredTaskSource, TaskSource
 from tricore_hf.train.sources.text import TextSource
 
 
-def load_source(recipe: Recipe) -> Source:
+def open_source(recipe: Recipe) -> Source:
+    """A source that knows its shapes, and has not read its data yet."""
     if recipe.is_text:
         return TextSource(recipe)
     return TaskSource(recipe) if recipe.dataset is None else StoredTaskSource(recipe)
+
+
+def load_source(recipe: Recipe) -> Source:
+    source = open_source(recipe)
+    source.load()
+    return source

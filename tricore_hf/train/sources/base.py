@@ -29,6 +29,9 @@ class Source(ABC):
     next_token_weight = 0.0
     fingerprint = ""  # of stored data, so that a run is not resumed on other data
 
+    def load(self) -> None:  # noqa: B027
+        """Read any stored data, which can take long."""
+
     @abstractmethod
     def batch(self, step: int, rows: slice, device: torch.device) -> Batch:
         """Some rows of one step's batch."""

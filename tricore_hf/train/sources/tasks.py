@@ -10,7 +10,7 @@ from tricore_hf.metrics import formulas
 from tricore_hf.train.recipe import Recipe
 from tricore_hf.train.sources.base import Batch, Metrics, Predict, Source, shifted, shuffled_item
 
-STEPS_PER_BLOCK = 64  # making samples is mostly overhead per call, so many steps' are made at once
+ROWS_PER_BLOCK = 4096  # making samples is mostly overhead per call, so many steps' are made at once
 
 
 class TaskSource(Source):
@@ -32,12 +32,13 @@ class TaskSource(Source):
         return self.task.held_out(split)
 
     def batch(self, step: int, rows: slice, device: torch.device) -> Batch:
-        index, offset = divmod(step, STEPS_PER_BLOCK)
+        steps = max(1, ROWS_PER_BLOCK // self.recipe.batch_size)
+        index, offset = divmod(step, steps)
         if self._block_key != (index, device):
-            samples = self.training_block(index, STEPS_PER_BLOCK * self.recipe.batch_size, device)
+            samples = self.training_block(index, steps * self.recipe.batch_size, device)
             self._block = {"input_ids": samples["input_ids"], "targets": shifted(samples["labels"])}
             self._block_key = (index, device)
-        return {name: x.unflatten(0, (STEPS_PER_BLOCK, -1))[offset, rows] for name, x in self._block.items()}
+        return {name: x.unflatten(0, (steps, -1))[offset, rows] for name, x in self._block.items()}
 
     def evaluate(self, predict: Predict, final: bool) -> Metrics:
         metrics = score_samples(predict, self.task, self.held_out("test" if final else "validation"))
@@ -49,16 +50,15 @@ class TaskSource(Source):
 class StoredTaskSource(TaskSource):
     """The rows of a dataset that `tricore data` wrote."""
 
-    def __init__(self, recipe: Recipe) -> None:
+    def load(self) -> None:
         from datasets import load_dataset
         from datasets.fingerprint import Hasher
 
-        super().__init__(recipe)
+        recipe = self.recipe
         dataset = load_dataset(recipe.dataset, recipe.track)
-        row = dataset["train"][0]
-        if len(row["input_ids"]) != self.row_length or self.tokenizer.decode(row["input_ids"]) != row["text"]:
+        if (stored := dataset["train"][0].get("task")) != repr(self.task):
             raise ValueError(
-                f"The {recipe.track} rows of {recipe.dataset} are not samples of {self.task}. "
+                f"The {recipe.track} rows of {recipe.dataset} are samples of {stored}, not of {self.task}. "
                 "Pass the --task options that they were exported with."
             )
         self.fingerprint = Hasher.hash(repr([(len(x), x[:64]["text"], x[-64:]["text"]) for x in dataset.values()]))

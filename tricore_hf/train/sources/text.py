@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from transformers import PreTrainedTokenizerFast
 
-from tricore_hf.data.corpus import Corpus, is_hub_name
+from tricore_hf.data.corpus import Corpus, is_hub_name, overlap
 from tricore_hf.data.encoding import byte_tokens, encode_documents
 from tricore_hf.data.task import stream_seed
 from tricore_hf.data.text import python_source
@@ -28,6 +28,8 @@ def separate_validation(recipe: Recipe, tokenizer: PreTrainedTokenizerFast) -> T
     if not (recipe.validation_text or recipe.validation_split):
         return None
     location = str(recipe.validation_text or recipe.text)
+    if not recipe.validation_split and overlap(location, str(recipe.text)):
+        raise ValueError(f"The validation text {location} overlaps the training text {recipe.text}. Keep them apart.")
     config = recipe.text_config if location == recipe.text else None
     split = recipe.validation_split or ("validation" if config or is_hub_name(location) else None)
     return read_corpus(Corpus(location, recipe.text_column, config, split), tokenizer, recipe.validation_max_tokens)
@@ -82,6 +84,9 @@ class TextSource(Source):
         self.tokenizer = text_tokenizer(recipe.tokenizer)
         self.row_length = self.longest_row = recipe.context
         self.generation_defaults = {"max_new_tokens": 400, "do_sample": True, "temperature": 0.8}
+
+    def load(self) -> None:
+        recipe = self.recipe
         self.splits = text_splits(recipe, self.tokenizer)
         self.fingerprint = repr([len(self.tokenizer), *(x.fingerprint for x in self.splits.values())])
         origin = recipe.text or recipe.track
@@ -89,7 +94,8 @@ class TextSource(Source):
             if len(self.splits[split]) <= recipe.context:
                 raise ValueError(
                     f"{name} is too short: it gives the {split} split {len(self.splits[split])} tokens, which must be "
-                    f"more than the context of {recipe.context}. Use more text or a smaller --context."
+                    f"more than the context of {recipe.context}. Use more text, higher token limits or a smaller "
+                    "--context."
                 )
 
     def _window(self, index: int) -> np.ndarray:
