@@ -72,6 +72,7 @@ class StandInHub(ThreadingHTTPServer):
         monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", self.url)
         monkeypatch.setattr("transformers.utils.hub._hf_api", None)
         monkeypatch.setattr(datasets.config, "HF_ENDPOINT", self.url)
+        monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
         monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", home / "datasets")
         HfFileSystem.clear_instance_cache()
