@@ -40,8 +40,9 @@ def arms_of(track: str) -> list[str]:
 
 
 def capacity_recipes() -> list[Recipe]:
-    """The mutation track's model and protocol on ever more variables, from a vocabulary large enough for the most."""
-    return [Recipe.for_track("mutation").changed(task={"variables": n, "tier_size": 64}) for n in (4, 16, 32, 48, 64)]
+    """The mutation track's model and protocol on ever more variables, with as many names as each needs."""
+    tasks = ({"variables": count, "tier_size": max(16, count)} for count in (4, 8, 16, 24, 32, 48))
+    return [Recipe.for_track("mutation").changed(task=task) for task in tasks]
 
 
 def tricore_recipe(track: str, arm: str) -> Recipe:

@@ -13,6 +13,8 @@ def automatic_choice(device: torch.device) -> str:
     """The backend that has passed the conformance suite on this kind of device."""
     if device.type == "cpu":
         return "numba"
+    if device.type == "cuda" and torch.version.hip is None and torch.cuda.get_device_capability(device) >= (8, 0):
+        return "triton"
     raise RuntimeError("no kernels have been checked on this kind of device")
 
 
