@@ -103,9 +103,11 @@ def _every_row(cases: list[Case], rows: list[Row]) -> str:
 
 
 def _section(cases: list[Case], rows: list[Row]) -> str:
-    where = f"Measured on {machines(rows)}, with the {rows[0]['backend']} backend." if rows else "Not measured."
     if not rows:
-        return f"{where}\n\n{_targets(cases, rows)}"
+        return f"Not measured.\n\n{_targets(cases, rows)}"
+    where = f"Measured on {machines(rows)}, with the {rows[0]['backend']} backend."
+    if missing := [case.name for case in cases if all(row["case"] != case.name for row in rows)]:
+        where += f" Not measured: {'; '.join(missing)}."
     return f"{where}\n\n{_targets(cases, rows)}\n\n{_losses(cases, rows)}\n\n{_growth(rows)}{_every_row(cases, rows)}"
 
 
