@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from tricore_hf.train.files import staging
+
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "evaluation" / "results"
 DOCS = ROOT / "docs"
@@ -17,6 +19,5 @@ def read_rows(path: Path) -> list[Row]:
 def write_rows(path: Path, rows: list[Row]) -> None:
     """Replaces the file in one step, so that an interruption loses nothing that was finished."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_suffix(".partial")
-    partial.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
-    partial.replace(path)
+    with staging(path.parent) as scratch:
+        (scratch / path.name).write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
