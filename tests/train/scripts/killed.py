@@ -1,17 +1,25 @@
 """Trains a recipe undisturbed, and again while killing it with SIGKILL. Prints how many kills fell inside a save."""
 
+import faulthandler
 import json
 import multiprocessing
 import random
 import sys
+import threading
 import time
 from pathlib import Path
 
 import torch
+from tqdm import tqdm
 
 from tricore_hf.backends_tricore import operators_for
 from tricore_hf.train.recipe import Recipe, RunOptions
 from tricore_hf.train.run import train
+
+# tqdm's own lock is shared with forked children, so one that is killed while it holds it would block all later ones.
+# Its monitor thread could hold any lock at the moment of a fork.
+tqdm.set_lock(threading.RLock())
+tqdm.monitor_interval = 0
 
 folder, kills, recipe = Path(sys.argv[1]), int(sys.argv[2]), Recipe.from_dict(json.loads(sys.argv[3]))
 run, choices = folder / "killed", random.Random(0)
@@ -19,9 +27,15 @@ operators_for(torch.device("cpu"))
 train(recipe, RunOptions(str(folder / "undisturbed"), progress=False))  # forked children then start warm
 
 
+def work(options):
+    faulthandler.dump_traceback_later(120, exit=True)  # a child that hangs says where
+    train(recipe, options)
+
+
 def start():
     options = RunOptions(str(run), resume=True, checkpoint_seconds=0, progress=False)
-    child = multiprocessing.get_context("fork").Process(target=train, args=(recipe, options))
+    assert threading.active_count() == 1, threading.enumerate()
+    child = multiprocessing.get_context("fork").Process(target=work, args=(options,))
     child.start()
     return child
 
