@@ -16,7 +16,6 @@ from .cache_tricore import layer_state_shapes
 from .configuration_tricore import TriCoreConfig
 from .ops_tricore import TORCH_OPERATORS
 
-GATE_GAIN = 8.0
 SMALL_INIT_STD = 0.02
 
 
@@ -29,11 +28,17 @@ class Gates(NamedTuple):
     hop_weights: Tensor  # [B, T, reads], w
 
 
-def init_linear(layer: nn.Linear) -> None:
+def init_linear(layer: nn.Linear, scale: float = 1.0) -> None:
     """PyTorch's default, through the functions that leave loaded weights alone."""
-    bound = 1 / math.sqrt(layer.in_features)
+    bound = scale / math.sqrt(layer.in_features)
     for parameter in layer.parameters():
         init.uniform_(parameter, -bound, bound)
+
+
+def orthogonal(rows: int, like: Tensor) -> Tensor:
+    """A random matrix as wide as `like`, with orthogonal rows or columns and entries of variance 1."""
+    matrix = torch.empty(rows, like.shape[1], device=like.device, dtype=torch.float32)
+    return nn.init.orthogonal_(matrix, gain=math.sqrt(max(matrix.shape)))
 
 
 class MLP(nn.Module):
@@ -84,19 +89,26 @@ class TriCoreBlock(GradientCheckpointingLayer):
     def init_own_weights(self) -> None:
         """Set everything that differs from the default of its layer type."""
         config, exact = self.config, torch.promote_types(self.base_decay.dtype, torch.float32)
-        init.copy_(self.base_decay, torch.linspace(1, 3, config.hidden_size, dtype=exact))
+        init.copy_(self.base_decay, torch.linspace(-3 if config.text_init else 1, 3, config.hidden_size, dtype=exact))
         init.constant_(self.fast_lr, 2.2)
         init.copy_(self.fast_decay, torch.tensor(config.fast_decay_per_head, dtype=exact))
-        for gate, bias in ((self.write_gate, 1.0), (self.trace_gate, 0.0)):
+        for gate, bias in ((self.write_gate, 1.0), (self.trace_gate, config.trace_gate_init)):
             init.normal_(gate.down.weight, std=SMALL_INIT_STD)
             init.constant_(gate.down.bias, bias)
         init.zeros_(self.gate_offset_proj.bias)
         for offset in (self.hop, self.gate_offset_proj.weight):
             init.normal_(offset, std=0.0 if config.zero_init_offsets else SMALL_INIT_STD)
+        weight = self.address_proj.weight
+        if config.orthogonal_init:
+            heads = [orthogonal(config.head_dim, weight) for _ in range(4 * config.num_heads)]
+            init.copy_(weight, torch.cat(heads) / math.sqrt(3 * config.hidden_size))  # as large as the default
         if config.zero_init_offsets:
-            weight = self.address_proj.weight
             is_base = torch.arange(len(weight), device=weight.device) < len(weight) // 4
             init.copy_(weight, weight * is_base[:, None])
+        if config.readout_init != 1:
+            init_linear(self.out_proj, config.readout_init)
+        if config.text_init:
+            init.constant_(self.output_norm.weight, 0.2 / math.sqrt(2 * config.num_hidden_layers))
 
     def forward(
         self,
@@ -159,7 +171,8 @@ class TriCoreBlock(GradientCheckpointingLayer):
 
         if config.enable_adaptive_loop:
             z = torch.addcmul(z, surprise[..., None].to(z.dtype), self.mlp(self.mlp_norm(z)))
-        return hidden_states + self.output_norm(z), h, fast, p, *gates
+        update = functional.dropout(self.output_norm(z), config.dropout, self.training)
+        return hidden_states + update, h, fast, p, *gates
 
     def _gates(self, u: Tensor, surprise: Tensor, gate_bias: Tensor | None) -> Gates:
         config, exact = self.config, surprise.dtype
@@ -173,6 +186,6 @@ class TriCoreBlock(GradientCheckpointingLayer):
             return Gates(surprise, opened, opened, hop_weights)
 
         logits = torch.stack([self.write_gate(u), self.trace_gate(u)], -1) + (surprise - 0.5)[..., None, None]
-        logits = logits.add(self.gate_offset_proj(u).view_as(logits), alpha=GATE_GAIN)
+        logits = logits.add(self.gate_offset_proj(u).view_as(logits), alpha=config.gate_gain)
         write, trace = (logits if gate_bias is None else logits + gate_bias).sigmoid().unbind(-1)
         return Gates(surprise, write, trace, hop_weights)

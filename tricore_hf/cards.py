@@ -17,12 +17,14 @@ from tricore_hf.loss_tricore import IGNORED_LABEL
 from tricore_hf.publishing_tricore import CARD_NAME
 from tricore_hf.train.recipe import Recipe
 from tricore_hf.train.record import Record
+from tricore_hf.train.sources.tasks import longest_row
 
 _TEMPLATE = Path(__file__).with_name("card_template.md")
-_ARCHITECTURES = {"tricore": "TriCore", "gpt2": "GPT-2", "mamba2": "Mamba-2"}
+ARCHITECTURE_NAMES = {"tricore": "TriCore", "gpt2": "GPT-2", "mamba2": "Mamba-2", "gated_deltanet": "Gated DeltaNet"}
 _METRICS = {
     "accuracy": ("Accuracy", ".2%"),
     "stretched_accuracy": ("Accuracy at 4× the gap", ".2%"),
+    "mean_accuracy": ("Mean accuracy over the benchmark's shapes", ".2%"),
     "static_accuracy": ("Accuracy on static variables", ".2%"),
     "hot_accuracy": ("Accuracy on overwritten variables", ".2%"),
     "stale_confusion": ("Stale answers on overwritten variables", ".2%"),
@@ -46,7 +48,7 @@ def model_card(record: Record, baseline: Record | None = None, has_weights: bool
     """A run's card. One that does not come with the weights starts by training them."""
     if baseline is not None:
         _check_comparable(record, baseline)
-    recipe = Recipe.from_dict(_without_paths(record["recipe"]))
+    recipe = Recipe.from_dict(without_paths(record["recipe"]))
     task = None if recipe.is_text else get_task(str(recipe.track), recipe.task)
     architecture, subject = _architecture(record), recipe.track or "text"
     title = f"{architecture} on {subject}"
@@ -73,6 +75,7 @@ def model_card(record: Record, baseline: Record | None = None, has_weights: bool
         recipe=recipe,
         recipe_yaml=yaml.safe_dump(asdict(recipe), sort_keys=False, allow_unicode=True, width=2**31),
         task=task,
+        longest_row=recipe.context if task is None else longest_row(recipe),
         has_weights=has_weights,
         source="." if has_weights else output_dir,
         train_command=_train_command(recipe, output_dir),
@@ -86,7 +89,7 @@ def model_card(record: Record, baseline: Record | None = None, has_weights: bool
 
 
 def _architecture(record: Record) -> str:
-    return _ARCHITECTURES[record["recipe"]["model"]["architecture"]]
+    return ARCHITECTURE_NAMES[record["recipe"]["model"]["architecture"]]
 
 
 def _scored_on(record: Record) -> dict[str, Any]:
@@ -107,12 +110,12 @@ def _check_comparable(record: Record, baseline: Record) -> None:
         raise ValueError("The baseline ran on other data: it changed between the two runs.")
 
 
-def _without_paths(value: Any) -> Any:
+def without_paths(value: Any) -> Any:
     """Of a path only its last part is kept, on one line. Names on the Hub stay whole."""
     if isinstance(value, dict):
-        return {name: _without_paths(x) for name, x in value.items()}
+        return {name: without_paths(x) for name, x in value.items()}
     if isinstance(value, list):
-        return [_without_paths(x) for x in value]
+        return [without_paths(x) for x in value]
     if not isinstance(value, str) or _HUB_NAME.fullmatch(value):
         return value
     return "".join(x if x.isprintable() else "?" for x in PureWindowsPath(value).name)  # splits at / and at \

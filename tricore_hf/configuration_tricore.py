@@ -41,13 +41,21 @@ class TriCoreConfig(PreTrainedConfig):
         num_heads: Number of fast-weight matrices H in a block.
         head_dim: Their size d, independent of the width.
         max_loops: Number of re-reads K after the first read.
+        dropout: The share of the embeddings and of each block's outputs that training drops.
         no_write_token_ids: Tokens that are not written to the memory.
         hold_trace_token_ids: Tokens that leave the key trace as it is.
         reset_trace_token_ids: Tokens after which the key trace is zeroed.
         role_penalty: What a role subtracts from its gate's logit. None closes the gate exactly.
         use_token_gate_table: Whether each token id has learned gate offsets, shared by all layers.
+        gate_gain: What the learned gate offsets are multiplied by. A smaller gain makes the gates learn more slowly.
         fast_decay_init: Initial logit of the memory's decay, as one value or one per head. 30 means no decay.
         zero_init_offsets: Whether the query, key, value, hop and gate offsets start at zero or at random.
+        trace_gate_init: Initial logit of the trace gate. At 3, each token is first stored under the one before it.
+        readout_init: How many times larger than usual the projection of what the memory recalls starts.
+        orthogonal_init: Whether the embeddings and the address projection start orthogonal. Tokens then have addresses
+            that do not overlap, if vocab_size ≤ hidden_size ≤ head_dim.
+        text_init: Whether to start with small embeddings and block outputs, as tied embeddings need, and with summaries
+            of every length from one token up.
         enable_surprise_gate: False fixes the surprise at 0.5 and opens the write and trace gates.
         enable_fast_weight: False removes the memory.
         enable_adaptive_loop: False removes the re-reads and the readout MLP.
@@ -64,15 +72,21 @@ class TriCoreConfig(PreTrainedConfig):
     num_heads: int = 4
     head_dim: int = 32
     max_loops: int = 2
+    dropout: float | int = 0.0
 
     no_write_token_ids: list[int] = field(default_factory=list)
     hold_trace_token_ids: list[int] = field(default_factory=list)
     reset_trace_token_ids: list[int] = field(default_factory=list)
     role_penalty: float | int | None = None
     use_token_gate_table: bool = True
+    gate_gain: float | int = 8.0
 
     fast_decay_init: float | int | list[float | int] = 4.5
     zero_init_offsets: bool = True
+    trace_gate_init: float | int = 0.0
+    readout_init: float | int = 1.0
+    orthogonal_init: bool = False
+    text_init: bool = False
 
     enable_surprise_gate: bool = True
     enable_fast_weight: bool = True
@@ -95,6 +109,11 @@ class TriCoreConfig(PreTrainedConfig):
         for name, minimum in _MINIMUM.items():
             if getattr(self, name) < minimum:
                 raise ValueError(f"{name} must be at least {minimum}, got {getattr(self, name)}.")
+        if not 0 <= self.dropout < 1:
+            raise ValueError(f"dropout must be at least 0 and less than 1, got {self.dropout}.")
+        for name in ("gate_gain", "trace_gate_init", "readout_init"):
+            if not math.isfinite(getattr(self, name)):
+                raise ValueError(f"{name} must be a finite number, got {getattr(self, name)}.")
         decays = self.fast_decay_per_head
         if len(decays) != self.num_heads or not all(map(math.isfinite, decays)):
             raise ValueError(

@@ -16,7 +16,7 @@ from transformers.modeling_outputs import (
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.utils import can_return_tuple
 
-from .block_tricore import GATE_GAIN, Gates, TriCoreBlock, init_linear
+from .block_tricore import SMALL_INIT_STD, Gates, TriCoreBlock, init_linear, orthogonal
 from .cache_tricore import TriCoreCache
 from .configuration_tricore import ROLE_FIELDS, TriCoreConfig
 from .generation_tricore import TriCoreGenerationMixin
@@ -78,7 +78,7 @@ class TokenRoles(nn.Module):
         if self.table is None:
             bias = torch.zeros(1, dtype=dtype, device=ids.device)
         else:
-            bias = GATE_GAIN * functional.embedding(ids, self.table).to(dtype).view(*ids.shape, -1, 2)
+            bias = self.config.gate_gain * functional.embedding(ids, self.table).to(dtype).view(*ids.shape, -1, 2)
         if not self.has_roles:
             return bias, torch.zeros_like(ids, dtype=torch.uint8)
         roles = functional.embedding(ids, self.roles)
@@ -106,7 +106,11 @@ class TriCorePreTrainedModel(PublishesItsFolder, PreTrainedModel):
         if isinstance(module, nn.Linear):
             init_linear(module)
         elif isinstance(module, nn.Embedding):
-            init.normal_(module.weight)
+            std = SMALL_INIT_STD if self.config.text_init else 1.0
+            if self.config.orthogonal_init:
+                init.copy_(module.weight, std * orthogonal(len(module.weight), module.weight))
+            else:
+                init.normal_(module.weight, std=std)
         elif isinstance(module, nn.LayerNorm):
             init.ones_(module.weight)
             init.zeros_(module.bias)
@@ -165,6 +169,7 @@ class TriCoreModel(TriCorePreTrainedModel):
         config = self.config
         cache = pick_cache(past_key_values, cache)
         hidden, gate_bias, events = self._embed(input_ids, inputs_embeds)
+        hidden = functional.dropout(hidden, config.dropout, self.training)
         batch, length = events.shape
         if cache is not None:
             cache.check_fits(config, batch)

@@ -2,6 +2,7 @@
 
 import zlib
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import ClassVar
 
@@ -37,6 +38,10 @@ class Draws:
     def orders(self, *shape: int) -> Tensor:
         """Independent permutations along the last axis."""
         return self.uniform(*shape).argsort(-1)
+
+    def distinct(self, weights: Tensor, number: int) -> Tensor:
+        """[count, number] indices into `weights`, drawn in proportion to them and without replacement."""
+        return weights.to(self.device).expand(self.count, -1).multinomial(number, generator=self.generator)
 
     def entities(self, tiers: int, tier_size: int, per_tier: int) -> Tensor:
         """[count, tiers, per_tier] distinct ids. Tier i holds the ids from 1 + i·tier_size."""
@@ -92,9 +97,9 @@ class Task(ABC):
     def length(self) -> int:
         return self.sample(1, 0)["input_ids"].shape[1]
 
-    def held_out(self, split: str) -> Samples:
+    def held_out(self, split: str, count: int | None = None) -> Samples:
         """The validation or test samples. They do not follow a run's seed, so all runs are scored on the same ones."""
-        return self.sample(HELD_OUT_SAMPLES[split], stream_seed(0, split))
+        return self.sample(count or HELD_OUT_SAMPLES[split], stream_seed(0, split))
 
     @abstractmethod
     def _generate(self, draws: Draws) -> Samples: ...
@@ -110,6 +115,10 @@ class Task(ABC):
     def stretched(self) -> "Task | None":
         """The longer version on which a trained model is also tested, if there is one."""
         return None
+
+    def scored_shapes(self) -> "Mapping[str, Task]":
+        """By name, the versions over which a benchmark takes its mean accuracy, if the task is such a benchmark."""
+        return {}
 
 
 def padded_vocabulary(used: int) -> int:

@@ -5,10 +5,9 @@ from pathlib import Path
 import psutil
 import torch
 from accelerate import Accelerator
-from transformers import AutoModelForCausalLM
 
 from tricore_hf.loss_tricore import LOGITS_PER_CHUNK
-from tricore_hf.train.models import build_config
+from tricore_hf.train.models import build_config, count_parameters
 from tricore_hf.train.recipe import Recipe
 from tricore_hf.train.sources.base import Source
 
@@ -20,8 +19,7 @@ def least_memory(recipe: Recipe, source: Source, accelerator: Accelerator) -> di
     """Bytes that one process certainly needs at once. The true peak is higher, so nothing that fits is refused."""
     model, vocab_size = recipe.model, len(source.tokenizer)
     config = build_config(model, source.longest_row, vocab_size=vocab_size)
-    with torch.device("meta"):
-        parameters = AutoModelForCausalLM.from_config(config).num_parameters()
+    parameters = count_parameters(model, source.longest_row, vocab_size)
     shards = accelerator.num_processes if accelerator.distributed_type == "FSDP" else 1
     tokens = recipe.batch_size // accelerator.num_processes // recipe.gradient_accumulation_steps * source.row_length
     number = 4 if accelerator.mixed_precision == "no" else 2

@@ -1,24 +1,56 @@
 """The optimizer and its schedule."""
 
 import math
+from typing import Any
 
 import torch
-from torch import nn
+from torch.optim import Optimizer
+from transformers import PreTrainedModel
 
+from tricore_hf.train.models import blocks_of
 from tricore_hf.train.recipe import Recipe
 
 
-def build_optimizer(model: nn.Module, recipe: Recipe, graphed: bool) -> torch.optim.Optimizer:
+class _Joined(Optimizer):
+    """Optimizers of different parameters as one, so that an fp16 overflow skips the step of all or of none."""
+
+    def __init__(self, *parts: Optimizer) -> None:
+        super().__init__([group for part in parts for group in part.param_groups], {})
+        self.parts = parts
+        for part in parts:
+            part.state = self.state
+
+    def step(self, closure: Any = None) -> Any:
+        for part in self.parts:
+            part.step()
+
+
+def _large_matrices(model: PreTrainedModel) -> list[torch.nn.Parameter]:
+    """The blocks' maps between hidden vectors, without the thin ones that give a number for each head."""
+    weights = [x for block in blocks_of(model) for x in block.parameters()]
+    return [x for x in weights if x.ndim == 2 and min(x.shape) > model.config.hidden_size // 4]
+
+
+def build_optimizer(model: PreTrainedModel, recipe: Recipe, graphed: bool) -> Optimizer:
+    """`graphed` is for AdamW alone: torch's Muon reads its rate on the host."""
+    matrices = _large_matrices(model) if recipe.optimizer == "muon" else []
+    taken = set(matrices)
+    rest = [x for x in model.parameters() if x not in taken]
     # Norms, biases and TriCore's decays and rates are exactly the parameters with one axis.
-    decayed = [x for x in model.parameters() if recipe.decay_all_weights or x.ndim > 1]
-    others = [x for x in model.parameters() if not (recipe.decay_all_weights or x.ndim > 1)]
+    decayed = [x for x in rest if recipe.decay_all_weights or x.ndim > 1]
+    others = [x for x in rest if not (recipe.decay_all_weights or x.ndim > 1)]
     groups = [{"params": decayed, "weight_decay": recipe.weight_decay}, {"params": others, "weight_decay": 0.0}]
     # A CUDA graph would freeze a plain number.
     rate = torch.tensor(recipe.learning_rate, device="cuda") if graphed else recipe.learning_rate
-    return torch.optim.AdamW(groups, lr=rate, betas=(0.9, recipe.beta2), fused=True, capturable=graphed)
+    adamw = torch.optim.AdamW(groups, lr=rate, betas=(0.9, recipe.beta2), fused=True, capturable=graphed)
+    if not matrices:
+        return adamw
+    # Scaled to the size of AdamW's updates, Muon's can share its rate and its decay.
+    muon = torch.optim.Muon(matrices, recipe.learning_rate, recipe.weight_decay, adjust_lr_fn="match_rms_adamw")
+    return _Joined(adamw, muon)
 
 
-def set_learning_rate(optimizer: torch.optim.Optimizer, rate: float) -> None:
+def set_learning_rate(optimizer: Optimizer, rate: float) -> None:
     for group in optimizer.param_groups:
         if isinstance(group["lr"], torch.Tensor):
             group["lr"].fill_(rate)

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal, Self
 
+from tricore_hf.data.task import Task
 from tricore_hf.data.tracks import SOURCE_CODE_CONTEXT, get_task, get_track
 
-Architecture = Literal["tricore", "gpt2", "mamba2"]
+Architecture = Literal["tricore", "gpt2", "mamba2", "gated_deltanet"]
 _TEXT_OPTIONS = ("text_column", "text_config", "text_split", "validation_text", "validation_split", "tokenizer")
 # The data may have moved, and is recognised by its content. The other settings only trade time for memory.
 _FREE_ON_RESUME = {
@@ -40,13 +41,19 @@ class ModelRecipe:
         num_heads: Heads in each layer.
         head_dim: TriCore's head size. By default the width over the heads.
         max_loops: TriCore's number of re-reads.
-        mlp_ratio: GPT-2's MLP width over its width.
+        mlp_ratio: The MLP's width over the model's, in GPT-2 and Gated DeltaNet.
+        dropout: The share of the embeddings and of each block's outputs that training drops.
         tie_word_embeddings: Whether the head shares the embedding's weights.
         discover_roles: Whether to find token roles in the training samples. It suits closed grammars, not text.
         use_token_gate_table: Whether each token id has learned gate offsets.
         role_penalty: What a role subtracts from its gate's logit. null closes the gate exactly.
+        gate_gain: What the learned gate offsets are multiplied by.
         fast_decay_init: Initial logit of the memory's decay, as one value or one per head.
         zero_init_offsets: Whether the address, hop and gate offsets start at zero.
+        trace_gate_init: Initial logit of the trace gate.
+        readout_init: How many times larger than usual the projection of what the memory recalls starts.
+        orthogonal_init: Whether the embeddings and the address projection start orthogonal.
+        text_init: Whether to start with small embeddings and block outputs, and summaries of every length.
         enable_surprise_gate: Ablation flag for the surprise, write and trace gates.
         enable_fast_weight: Ablation flag for the memory.
         enable_adaptive_loop: Ablation flag for the re-reads and the readout MLP.
@@ -60,12 +67,18 @@ class ModelRecipe:
     head_dim: int | None = None
     max_loops: int = 2
     mlp_ratio: float = 4.0
+    dropout: float = 0.0
     tie_word_embeddings: bool = False
     discover_roles: bool = False
     use_token_gate_table: bool = False
     role_penalty: float | None = None
+    gate_gain: float = 8.0
     fast_decay_init: float | list[float] = 4.5
     zero_init_offsets: bool = True
+    trace_gate_init: float = 0.0
+    readout_init: float = 1.0
+    orthogonal_init: bool = False
+    text_init: bool = False
     enable_surprise_gate: bool = True
     enable_fast_weight: bool = True
     enable_adaptive_loop: bool = True
@@ -73,6 +86,8 @@ class ModelRecipe:
 
     def __post_init__(self) -> None:
         _require_at_least(1, self, "hidden_size", "num_hidden_layers", "num_heads", "mlp_ratio")
+        if not 0 <= self.dropout < 1:
+            raise ValueError(f"dropout must be at least 0 and less than 1, got {self.dropout}.")
 
 
 @dataclass(frozen=True)
@@ -82,6 +97,8 @@ class Recipe:
     Args:
         track: A built-in track, such as mutation.
         task: Changes to the track's task, as in `--task.gap 48`.
+        curriculum: Easier tasks to train on first and in turn, each as changes to the task: `[{nops: 0}, {nops: 2}]`.
+        curriculum_fraction: The share of the steps that they divide equally.
         dataset: A folder or Hub repository written by `tricore data`, to take the track's rows from.
         text: What to train on instead: a text, gzip, JSONL, CSV or Parquet file, a folder of them, or a Hub dataset.
         text_column: The column of a table to read. By default `text`, or else the only one that holds text.
@@ -96,9 +113,10 @@ class Recipe:
         context: Tokens in each row of text.
         steps: Optimizer steps.
         batch_size: Rows in each step, over all processes.
+        optimizer: muon takes the blocks' large matrices, and leaves the other weights to AdamW.
         learning_rate: The peak rate, from which a cosine leads down to 0.
         warmup_fraction: The share of the steps over which the rate first rises.
-        weight_decay: AdamW's weight decay.
+        weight_decay: The decoupled weight decay.
         decay_all_weights: Whether weight decay also reaches norms, biases and the decay and rate parameters.
         beta2: AdamW's second-moment decay.
         max_grad_norm: The gradient norm to clip at.
@@ -113,6 +131,8 @@ class Recipe:
 
     track: str | None = None
     task: dict[str, int] = field(default_factory=dict)
+    curriculum: list[dict[str, int]] = field(default_factory=list)
+    curriculum_fraction: float = 0.5
     dataset: str | None = None
     text: str | None = None
     text_column: str | None = None
@@ -128,6 +148,7 @@ class Recipe:
     model: ModelRecipe = field(default_factory=ModelRecipe)
     steps: int = 2000
     batch_size: int = 8
+    optimizer: Literal["adamw", "muon"] = "adamw"
     learning_rate: float = 3e-3
     warmup_fraction: float = 0.05
     weight_decay: float = 0.1
@@ -161,6 +182,8 @@ class Recipe:
             if self.track is None:
                 raise ValueError("--task changes a track's task, and text has none.")
             get_task(self.track, self.task)
+        if self.curriculum:
+            self._check_curriculum()
         _require_at_least(1, self, "context", "steps", "batch_size", "gradient_accumulation_steps")
         _require_at_least(0, self, "warmup_fraction", "weight_decay", "evaluations", "seed")
         _require_at_least(1e-12, self, "learning_rate", "max_grad_norm")
@@ -168,6 +191,20 @@ class Recipe:
             raise ValueError(f"validation_fraction must be between 0 and 1, got {self.validation_fraction}.")
         if self.warmup_fraction > 1:
             raise ValueError(f"warmup_fraction is a share of the steps, at most 1, got {self.warmup_fraction}.")
+
+    def _check_curriculum(self) -> None:
+        if self.is_text or self.dataset is not None:
+            raise ValueError("--curriculum needs a synthetic track's generator, and cannot use text or a --dataset.")
+        if not 0 < self.curriculum_fraction <= 1:
+            raise ValueError(f"curriculum_fraction must be above 0 and at most 1, got {self.curriculum_fraction}.")
+        *stages, last = self.tasks()
+        for stage in stages:
+            if stage.token_names() != last.token_names():
+                raise ValueError(f"The curriculum's {stage} has other tokens than {last}. They must be the same.")
+
+    def tasks(self) -> list[Task]:
+        """A synthetic track's tasks in the order of training. The last is the one that is scored."""
+        return [get_task(str(self.track), self.task | changes) for changes in (*self.curriculum, {})]
 
     @property
     def is_text(self) -> bool:
@@ -182,17 +219,18 @@ class Recipe:
             track=name,
             model=model,
             steps=track.steps,
-            batch_size=64,
+            batch_size=track.batch_size,
             learning_rate=track.learning_rate,
             warmup_fraction=0.0,
             weight_decay=0.01,
             beta2=0.999,
         )
         if track.task is None:
-            return replace(recipe, batch_size=32, context=SOURCE_CODE_CONTEXT)
+            return replace(recipe, context=SOURCE_CODE_CONTEXT)
         if architecture == "gpt2":
             return recipe.changed(model={"num_hidden_layers": 2, "mlp_ratio": 2.0})
-        return recipe.changed(model={"discover_roles": True, "use_token_gate_table": True, "fast_decay_init": 30.0})
+        roles = {"discover_roles": True, "use_token_gate_table": True, "fast_decay_init": 30.0}
+        return recipe.changed(model={**roles, **track.tricore})
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:

@@ -5,6 +5,7 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.nn import functional
 
+from tricore_hf.loss_tricore import IGNORED_LABEL
 from tricore_hf.train.sources.base import Batch
 
 _TOKENS_PER_CALL = {"cpu": 4096, "cuda": 65536}
@@ -14,10 +15,10 @@ _LOGITS_PER_CALL = 2**27
 @torch.no_grad()
 @torch.compiler.set_stance("force_eager")  # too few calls to repay compiling for their shapes
 def predict(model: nn.Module, accelerator: Accelerator, batch: Batch) -> tuple[Tensor, Tensor]:
-    """The loss and the likeliest next token at each position, on the CPU of every process."""
+    """The loss and the likeliest next token at each position that has a target, on the CPU of every process."""
     count, length = batch["input_ids"].shape
-    vocab_size = accelerator.unwrap_model(model).config.vocab_size
-    tokens = min(_TOKENS_PER_CALL.get(accelerator.device.type, 4096), _LOGITS_PER_CALL // vocab_size)
+    head = accelerator.unwrap_model(model).get_output_embeddings()
+    tokens = min(_TOKENS_PER_CALL.get(accelerator.device.type, 4096), _LOGITS_PER_CALL // head.out_features)
     per_process = max(1, min(tokens // length, -(-count // accelerator.num_processes)))
     was_training = model.training
     model.eval()
@@ -27,10 +28,13 @@ def predict(model: nn.Module, accelerator: Accelerator, batch: Batch) -> tuple[T
         rows = (start + accelerator.process_index * per_process + torch.arange(per_process)).clamp(max=count - 1)
         inputs = {name: x[rows].to(accelerator.device) for name, x in batch.items()}
         targets = inputs.pop("targets")
-        with accelerator.autocast():
+        scored = targets != IGNORED_LABEL
+        with accelerator.autocast(), head.register_forward_pre_hook(lambda _, hidden, kept=scored: hidden[0][kept]):
             logits = model(**inputs, use_cache=False).logits.float()
-        loss = functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none")
-        losses.append(accelerator.gather(loss.view_as(targets)).cpu())
-        likeliest.append(accelerator.gather(logits.argmax(-1)).cpu())
+        loss = functional.cross_entropy(logits, targets[scored], reduction="none")
+        losses.append(accelerator.gather(loss.new_zeros(targets.shape).masked_scatter(scored, loss)).cpu())
+        likeliest.append(
+            accelerator.gather(torch.full_like(targets, -1).masked_scatter(scored, logits.argmax(-1))).cpu()
+        )
     model.train(was_training)
     return torch.cat(losses)[:count], torch.cat(likeliest)[:count]

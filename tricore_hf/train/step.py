@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 from transformers import PreTrainedModel
 
 from tricore_hf.cuda_graph import CudaGraphed
+from tricore_hf.train.models import blocks_of
 from tricore_hf.train.optimizer import build_optimizer, set_learning_rate
 from tricore_hf.train.recipe import Recipe
 from tricore_hf.train.sources.base import Batch, shifted
@@ -26,15 +27,12 @@ def _uses_cuda_graph(recipe: Recipe, accelerator: Accelerator, tokens: int) -> b
         and accelerator.distributed_type == "NO"
         and accelerator.scaler is None
         and not recipe.gradient_checkpointing
+        and not recipe.curriculum  # whose rows change length
     )
     if recipe.cuda_graph and not possible:
-        raise ValueError("cuda_graph needs one process on a GPU, without fp16 or gradient checkpointing.")
+        raise ValueError("cuda_graph needs one process on a GPU, without fp16, gradient checkpointing or a curriculum.")
     small = tokens * recipe.model.hidden_size * recipe.model.num_hidden_layers <= _LARGEST_GRAPHED_STEP
     return possible and small if recipe.cuda_graph is None else recipe.cuda_graph
-
-
-def _blocks(model: PreTrainedModel) -> list[nn.Module]:
-    return [module for module in model.modules() if type(module).__name__ in model._no_split_modules]
 
 
 def _sharded(model: PreTrainedModel, accelerator: Accelerator) -> PreTrainedModel:
@@ -51,7 +49,7 @@ def _sharded(model: PreTrainedModel, accelerator: Accelerator) -> PreTrainedMode
     # The views are the gates, which nothing writes to.
     warnings.filterwarnings("ignore", r"FSDP2-wrapped module \(FSDPTriCoreBlock\) returned a view")
     mesh = init_device_mesh(accelerator.device.type, (accelerator.num_processes,))
-    for block in _blocks(model):
+    for block in blocks_of(model):
         fully_shard(block, mesh=mesh, reshard_after_forward=accelerator.state.fsdp_plugin.reshard_after_forward)
     return fully_shard(model, mesh=mesh, reshard_after_forward=False)
 
@@ -67,14 +65,16 @@ class Stepper:
         if recipe.gradient_checkpointing:  # Transformers 5.27 renamed this method
             getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
         if recipe.compile:  # the blocks share one compilation, where the whole model would take minutes
-            for block in _blocks(model):
+            for block in blocks_of(model):
                 block.compile(dynamic=False)
         model.loss_type = "ForCausalLM"  # Transformers cannot tell from a name such as GPT2LMHeadModel
         model.train()
         self.model = (
             _sharded(model, accelerator) if accelerator.distributed_type == "FSDP" else accelerator.prepare(model)
         )
-        self.optimizer = accelerator.prepare_optimizer(build_optimizer(model, recipe, self.graphed))
+        self._optimizer_in_graph = self.graphed and recipe.optimizer == "adamw"
+        optimizer = build_optimizer(model, recipe, self._optimizer_in_graph)
+        self.optimizer = accelerator.prepare_optimizer(optimizer, device_placement=False)  # it has no state yet
         self._settings: dict[str, Any] = {"use_cache": False}
         if model.config.model_type == "tricore" and not next_token_weight:
             self._settings["logits_to_keep"] = 1  # the labels are then scored without holding all the logits
@@ -83,7 +83,10 @@ class Stepper:
     def __call__(self, batch: Batch, learning_rate: float) -> Tensor:
         """Returns this process's loss, without waiting for the device."""
         set_learning_rate(self.optimizer, learning_rate)
-        return self._update(*(batch[name] for name in ("input_ids", "targets", "position_ids") if name in batch))[0]
+        (loss,) = self._update(*(batch[name] for name in ("input_ids", "targets", "position_ids") if name in batch))
+        if not self._optimizer_in_graph:
+            self.optimizer.step()
+        return loss
 
     def _loss(self, ids: Tensor, targets: Tensor, position_ids: Tensor | None = None) -> Tensor:
         with self.accelerator.autocast():
@@ -95,6 +98,7 @@ class Stepper:
 
     def _run(self, *batch: Tensor) -> tuple[Tensor]:
         accelerator, parts = self.accelerator, self.recipe.gradient_accumulation_steps
+        self.optimizer.zero_grad()  # not at the end: a replayed graph writes to the gradients that it left
         losses = []
         for index, part in enumerate(zip(*(x.chunk(parts) for x in batch), strict=True)):
             with nullcontext() if index == parts - 1 else accelerator.no_sync(self.model):
@@ -103,6 +107,6 @@ class Stepper:
                 accelerator.backward(loss)
             losses.append(loss.detach())
         accelerator.clip_grad_norm_(self.model.parameters(), self.recipe.max_grad_norm)
-        self.optimizer.step()
-        self.optimizer.zero_grad()
+        if self._optimizer_in_graph:
+            self.optimizer.step()
         return (torch.stack(losses).sum(),)

@@ -1,49 +1,70 @@
 """Training and scoring on a synthetic task."""
 
+from statistics import fmean
+
 import torch
 
 from tricore_hf.data.task import Samples, Task, answers_of, stream_seed
 from tricore_hf.data.tokenizers import task_tokenizer
-from tricore_hf.data.tracks import get_task
 from tricore_hf.loss_tricore import IGNORED_LABEL
 from tricore_hf.metrics import formulas
 from tricore_hf.train.recipe import Recipe
 from tricore_hf.train.sources.base import Batch, Metrics, Predict, Source, shifted, shuffled_item
 
 ROWS_PER_BLOCK = 4096  # making samples is mostly overhead per call, so many steps' are made at once
+SAMPLES_PER_SHAPE = 256
+
+
+def longest_row(recipe: Recipe) -> int:
+    """In training or scoring."""
+    *stages, task = recipe.tasks()
+    return max(x.length for x in (*stages, task, task.stretched() or task, *task.scored_shapes().values()))
 
 
 class TaskSource(Source):
     """Fresh samples, generated on the training device."""
 
     def __init__(self, recipe: Recipe) -> None:
-        self.recipe, self.task = recipe, get_task(str(recipe.track), recipe.task)
+        self.recipe, self.stages = recipe, recipe.tasks()
+        self.task = self.stages[-1]
         self.tokenizer = task_tokenizer(self.task)
-        self.row_length, self.longest_row = self.task.length, (self.task.stretched() or self.task).length
+        self.row_length, self.longest_row = max(x.length for x in self.stages), longest_row(recipe)
         self.generation_defaults = {"max_new_tokens": 1}
         self.next_token_weight = self.task.next_token_weight
         self._block: Batch = {}
-        self._block_key: tuple[int, torch.device] | None = None
+        self._block_key: tuple[Task, int, torch.device] | None = None
 
-    def training_block(self, index: int, count: int, device: torch.device) -> Samples:
-        return self.task.sample(count, stream_seed(self.recipe.seed, "train", index), device)
+    def task_at(self, step: int) -> Task:
+        easier = len(self.stages) - 1
+        return self.stages[
+            easier and min(easier, int(easier * step / self.recipe.steps / self.recipe.curriculum_fraction))
+        ]
+
+    def training_block(self, task: Task, index: int, count: int, device: torch.device) -> Samples:
+        return task.sample(count, stream_seed(self.recipe.seed, "train", index), device)
 
     def held_out(self, split: str) -> Samples:
         return self.task.held_out(split)
 
     def batch(self, step: int, rows: slice, device: torch.device) -> Batch:
         steps = max(1, ROWS_PER_BLOCK // self.recipe.batch_size)
-        index, offset = divmod(step, steps)
-        if self._block_key != (index, device):
-            samples = self.training_block(index, steps * self.recipe.batch_size, device)
+        (index, offset), task = divmod(step, steps), self.task_at(step)
+        if self._block_key != (task, index, device):
+            samples = self.training_block(task, index, steps * self.recipe.batch_size, device)
             self._block = {"input_ids": samples["input_ids"], "targets": shifted(samples["labels"])}
-            self._block_key = (index, device)
+            self._block_key = (task, index, device)
         return {name: x.unflatten(0, (steps, -1))[offset, rows] for name, x in self._block.items()}
 
     def evaluate(self, predict: Predict, final: bool) -> Metrics:
         metrics = score_samples(predict, self.task, self.held_out("test" if final else "validation"))
         if final and (longer := self.task.stretched()):
             metrics["stretched_accuracy"] = score_samples(predict, longer, longer.held_out("test"))["accuracy"]
+        if final and (shapes := self.task.scored_shapes()):
+            scores = {
+                f"{name}_accuracy": score_samples(predict, x, x.held_out("test", SAMPLES_PER_SHAPE))["accuracy"]
+                for name, x in shapes.items()
+            }
+            metrics |= scores | {"mean_accuracy": fmean(scores.values())}
         return metrics
 
 
@@ -64,7 +85,7 @@ class StoredTaskSource(TaskSource):
         self.fingerprint = Hasher.hash(repr([(len(x), x[:64]["text"], x[-64:]["text"]) for x in dataset.values()]))
         self.splits = dataset.with_format("torch", columns=list(self.task.sample(1, 0)))
 
-    def training_block(self, index: int, count: int, device: torch.device) -> Samples:
+    def training_block(self, task: Task, index: int, count: int, device: torch.device) -> Samples:
         stored = self.splits["train"]
         rows = [shuffled_item(self.recipe.seed, index * count + i, len(stored)) for i in range(count)]
         return {name: x.to(device) for name, x in stored[rows].items()}
@@ -76,7 +97,9 @@ class StoredTaskSource(TaskSource):
 def score_samples(predict: Predict, task: Task, samples: Samples) -> Metrics:
     """A model's scores on samples of a task, and the floor on the same samples."""
     ids, answers = samples["input_ids"], answers_of(samples)
-    losses, likeliest = predict({"input_ids": ids, "targets": shifted(ids)})
+    losses, likeliest = predict(
+        {"input_ids": ids, "targets": shifted(ids if task.next_token_weight else samples["labels"])}
+    )
     predictions = likeliest[shifted(samples["labels"]) != IGNORED_LABEL].view_as(answers)
     metrics: Metrics = formulas.query_accuracy(predictions, answers)
     metrics["floor"] = formulas.query_accuracy(task.guess(ids), answers)["accuracy"]
