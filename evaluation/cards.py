@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from evaluation.hard_tasks.report import runs_by_name
+from evaluation.language.results import comparisons
 from evaluation.records import RESULTS, ROOT, Row, read_rows
 from evaluation.study.results import Results
 from tricore_hf.cards import model_card
@@ -18,17 +20,23 @@ def _runs(records: Path) -> Iterator[tuple[str, Row, Row | None]]:
     text = {row["recipe"]["model"]["architecture"]: row for row in read_rows(records / "text.jsonl")}
     if "tricore" in text:
         yield "text", text["tricore"], text.get("gpt2")
+    for comparison in comparisons(records):
+        if (runs := comparison.runs("tricore")) and not runs[0]["smoke"]:
+            name = comparison.first["setting"] + ("_reduced" if comparison.is_reduced else "")
+            yield name, runs[0], next(iter(comparison.runs("gpt2")), None)
+    for name, runs in runs_by_name(records).items():
+        yield name, runs[0], None
 
 
 def main(records: Path = RESULTS, output_dir: Path = ROOT / "model_cards") -> None:
-    """Write a card for each track of the study, and one for the text recipe.
+    """Write a card for each recipe that the records hold a run of.
 
     Args:
-        records: The folder that holds tracks.jsonl and text.jsonl.
+        records: The folder that holds the studies' records.
         output_dir: The folder for the cards.
     """
     for name, run, baseline in _runs(records):
-        model_card(run, baseline, has_weights=False).save(path := output_dir / f"{name}.md")
+        model_card(run, baseline, has_weights=False, name=name).save(path := output_dir / f"{name}.md")
         print(f"Wrote {path}")
 
 

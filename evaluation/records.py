@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
+
 from tricore_hf.train.files import staging
 
 ROOT = Path(__file__).parents[1]
@@ -21,3 +23,10 @@ def write_rows(path: Path, rows: list[Row]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with staging(path.parent) as scratch:
         (scratch / path.name).write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+
+
+def add_row(path: Path, row: Row) -> None:
+    """Safe while other processes add theirs."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(path.with_name(f".{path.name}.lock")):
+        write_rows(path, [*read_rows(path), row])

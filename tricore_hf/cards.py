@@ -44,13 +44,15 @@ def write_model_card(record: Record, folder: Path) -> None:
     model_card(record).save(folder / CARD_NAME)
 
 
-def model_card(record: Record, baseline: Record | None = None, has_weights: bool = True) -> ModelCard:
+def model_card(
+    record: Record, baseline: Record | None = None, has_weights: bool = True, name: str | None = None
+) -> ModelCard:
     """A run's card. One that does not come with the weights starts by training them."""
     if baseline is not None:
         _check_comparable(record, baseline)
     recipe = Recipe.from_dict(without_paths(record["recipe"]))
     task = None if recipe.is_text else get_task(str(recipe.track), recipe.task)
-    architecture, subject = _architecture(record), recipe.track or "text"
+    architecture, subject = _architecture(record), name or recipe.track or "text"
     title = f"{architecture} on {subject}"
 
     scores = {"": record["metrics"]}
@@ -83,7 +85,7 @@ def model_card(record: Record, baseline: Record | None = None, has_weights: bool
         baseline=baseline,
         baseline_name=baseline and _architecture(baseline),
         score_rows=_score_rows(scores),
-        code=_code_span,
+        code=code_span,
         quote=shlex.quote,
     )
 
@@ -121,7 +123,7 @@ def without_paths(value: Any) -> Any:
     return "".join(x if x.isprintable() else "?" for x in PureWindowsPath(value).name)  # splits at / and at \
 
 
-def _code_span(text: str) -> str:
+def code_span(text: str) -> str:
     """Markdown that shows any one line as it is."""
     if "`" not in text:
         return f"`{text}`"

@@ -4,14 +4,13 @@ import shutil
 from pathlib import Path
 
 from evaluation.records import DOCS, RESULTS, ROOT, write_rows
+from evaluation.report import write_report
 from evaluation.study import decode_profile
-from evaluation.study.arms import LABELS, SEEDS
+from evaluation.study.arms import LABELS, SEEDS, STUDIED_TRACKS
 from evaluation.study.probes import RECALL_LENGTHS
-from evaluation.study.report import write_report
 from evaluation.study.runner import Study
 from evaluation.timing import default_device
 from tricore_hf.commands.common import run_command
-from tricore_hf.data.tracks import TRACKS, get_track
 
 
 def main(
@@ -42,14 +41,14 @@ def main(
             if not redraw:
                 shutil.rmtree(output_dir, ignore_errors=True)
         tracks, seeds, longest_recall = tracks or ["mutation"], seeds or list(SEEDS[:2]), min(longest_recall, 520)
-    for track in tracks or ():
-        get_track(track)
+    if unknown := set(tracks or ()) - set(STUDIED_TRACKS):
+        raise ValueError(f"The study has no track {unknown.pop()!r}. Its tracks are {', '.join(STUDIED_TRACKS)}.")
     if unknown := set(arms or ()) - set(LABELS):
         raise ValueError(f"There is no arm {unknown.pop()!r}. The arms are {', '.join(LABELS)}.")
     records = output_dir or RESULTS
     if not redraw:
         study = Study(records / "tracks.jsonl", seeds or SEEDS, longest_recall, smoke)
-        for track in tracks or TRACKS:
+        for track in tracks or STUDIED_TRACKS:
             study.run_track(track, arms)
         device = default_device()
         profile = records / f"decode-{device.type}.jsonl"

@@ -4,10 +4,11 @@ from typing import Any
 
 from evaluation.study import published
 from tricore_hf.configuration_tricore import REFERENCE_SETTINGS
-from tricore_hf.data.tracks import get_track
+from tricore_hf.data.tracks import TRACKS, get_track
 from tricore_hf.train.recipe import Recipe
 
 SEEDS = (42, 100, 2026, 1, 2)
+STUDIED_TRACKS = [name for name in TRACKS if name != "mqar"]  # which has its own measure and peers
 ABLATIONS: dict[str, dict[str, Any]] = {
     "no_engine_1": {"enable_surprise_gate": False},
     "no_engine_2": {"enable_fast_weight": False},

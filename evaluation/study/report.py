@@ -1,4 +1,4 @@
-"""Writes results.md and its figure from the records."""
+"""The tracks' part of results.md."""
 
 from pathlib import Path
 from statistics import mean, median
@@ -200,11 +200,10 @@ def _every_run(results: Results) -> str:
     )
 
 
-def write_report(records: Path, folder: Path) -> Path:
+def tracks_section(records: Path, folder: Path) -> str:
     results = Results(records)
-    folder.mkdir(parents=True, exist_ok=True)
     draw_overview(results, folder / "overview.png")
-    page = Template(Path(__file__).with_name("results_template.md").read_text(encoding="utf-8")).substitute(
+    return Template(Path(__file__).with_name("template.md").read_text(encoding="utf-8")).substitute(
         seeds=", ".join(map(str, results.seeds)),
         machines=machines(results.rows),
         headline=_headline(results),
@@ -222,5 +221,3 @@ def write_report(records: Path, folder: Path) -> Path:
         sweep=_sweep(results),
         every_run=_every_run(results),
     )
-    (folder / "results.md").write_text(page, encoding="utf-8")
-    return folder / "results.md"

@@ -3,6 +3,7 @@ import torch
 from datasets import load_dataset
 from huggingface_hub import DatasetCard
 
+from tests.data.test_mqar import assert_keys_are_asked_once
 from tests.data.test_tasks import assert_labels_are_right
 from tricore_hf.cli import main
 from tricore_hf.data.builders import load_track
@@ -26,7 +27,8 @@ def test_plain_load_dataset_reads_right_and_disjoint_splits(exported, track):
     assert dataset.num_rows == {"train": 3000, "validation": 256, "test": 2048}
     assert len({text for split in dataset.values() for text in split["text"]}) == 3000 + 256 + 2048
     assert dataset["test"][:]["input_ids"] == get_task(track).held_out("test")["input_ids"].tolist()
-    assert_labels_are_right(get_task(track), dataset["train"].with_format("torch")[:20])
+    check = assert_keys_are_asked_once if track == "mqar" else assert_labels_are_right
+    check(get_task(track), dataset["train"].with_format("torch")[:20])
 
 
 def test_source_code_rows_follow_the_text_and_no_row_crosses_a_cut(exported):

@@ -4,12 +4,11 @@ from scipy import stats
 from evaluation.records import DOCS, RESULTS, read_rows, write_rows
 from evaluation.study import __main__ as study
 from evaluation.study import runner
-from evaluation.study.arms import SEEDS
+from evaluation.study.arms import SEEDS, STUDIED_TRACKS
 from evaluation.study.probes import recall_by_length
 from evaluation.study.report import crossover
 from evaluation.study.statistics import describe_welch, mean_and_deviation, reproduces_contrast, welch
 from tricore_hf.data.programs import Mutation
-from tricore_hf.data.tracks import TRACKS
 from tricore_hf.train.loop import Training
 from tricore_hf.train.recipe import Recipe
 
@@ -81,5 +80,5 @@ def test_smoke_runs_never_join_real_records(tmp_path):
 def test_the_committed_records_are_the_whole_study(monkeypatch):
     monkeypatch.setattr(runner, "Training", lambda recipe: pytest.fail(f"not recorded: {recipe}"))
     complete = runner.Study(RESULTS / "tracks.jsonl", SEEDS, 1048576, smoke=False)
-    for track in TRACKS:
+    for track in STUDIED_TRACKS:
         complete.run_track(track, arms=None)

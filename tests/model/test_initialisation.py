@@ -102,3 +102,46 @@ def test_the_size_of_the_state(width, head_size, size, monkeypatch):
     model = TriCoreForCausalLM(TriCoreConfig(hidden_size=width, head_dim=head_size))
     assert cache_after(model, random_ids(1, 2)).nbytes == size
     assert cache_after(model, random_ids(3, 2)).nbytes == 3 * size
+
+
+def test_the_start_for_text():
+    model = TriCoreForCausalLM(TriCoreConfig(text_init=True, tie_word_embeddings=True, num_hidden_layers=2))
+    assert_drawn_with(model.lm_head.weight.detach(), 0.02)
+    for block in model.requires_grad_(False).model.layers:
+        assert_equal(block.base_decay, torch.linspace(-3, 3, WIDTH))
+        assert_equal(block.output_norm.weight, torch.full([WIDTH], 0.1))
+    ids = torch.randint(256, (4, 32))
+    assert model(ids, labels=ids).loss.item() == pytest.approx(math.log(256), abs=0.2)
+
+
+def test_the_trace_gate_and_the_readout_start_where_they_are_told(make_block):
+    block = make_block(trace_gate_init=3, readout_init=64)
+    assert_equal(block.trace_gate.down.bias, torch.full([4], 3.0))
+    assert_linear_default(block.out_proj.weight / 64)
+
+
+def test_orthogonal_addresses_do_not_overlap():
+    config = TriCoreConfig(vocab_size=48, hidden_size=64, num_heads=2, head_dim=64, orthogonal_init=True)
+    model = TriCoreForCausalLM(config).model.requires_grad_(False)
+    weight = model.layers[0].address_proj.weight
+    for head in weight[:128].split(64):
+        addresses = model.embed_tokens.weight @ head.T
+        torch.testing.assert_close(addresses @ addresses.T, torch.eye(48) * 64 / 3, rtol=0, atol=1e-3)
+    assert not weight[128:].any()
+
+
+def test_no_initialisation_touches_loaded_weights(tmp_path):
+    model = TriCoreForCausalLM(make_config(zero_init_offsets=False))
+    weights = model.state_dict()
+    model.save_pretrained(tmp_path, state_dict={name: x for name, x in weights.items() if "mlp_norm" not in name})
+    settings = {"text_init": True, "orthogonal_init": True, "readout_init": 9, "trace_gate_init": 3}
+    assert_equal(TriCoreForCausalLM.from_pretrained(tmp_path, **settings).state_dict(), weights)
+
+
+def test_the_gate_gain_scales_both_kinds_of_offset():
+    usual, gentle = (TriCoreForCausalLM(make_config(zero_init_offsets=False, gate_gain=x)) for x in (8, 1))
+    torch.nn.init.normal_(usual.model.token_roles.table, std=0.1)
+    weights = usual.state_dict()
+    gentle.load_state_dict({k: 8 * x if "gate_offset" in k or "table" in k else x for k, x in weights.items()})
+    ids = random_ids(2, 9)
+    assert_close(gentle(ids).logits, usual(ids).logits)

@@ -105,7 +105,8 @@ def test_a_large_vocabulary_is_scored_in_chunks_with_the_same_result(monkeypatch
     )
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         chunked = model(ids, labels=labels, logits_to_keep=logits_to_keep).loss
-    assert scored_rows == [4] * 8 + [1]
+    rows = int((labels[:, 1:] != -100).sum()) if logits_to_keep else 33  # the head skips unlabelled rows
+    assert scored_rows == [len(chunk) for chunk in torch.arange(rows).split(4)]
     assert kept_rows == []
     assert_close(chunked, whole)
     assert_close(gradients(model, chunked), expected)

@@ -179,6 +179,9 @@ def test_a_misspelt_recipe_key_is_named(tmp_path, capsys, yaml):
         ("--track mutation --model.max_loops -1", "max_loops must be"),
         ("--track source_code --tokenizer a/b", "--tokenizer goes with --text"),
         ("--text a.txt --text_max_tokens 0", "text_max_tokens must be"),
+        ("--track mutation --model.dropout 1", "dropout must be"),
+        ("--track mutation --model.readout_init .inf", "readout_init must be"),
+        ("--track mqar --task.vocabulary 200", "needs pairs < vocabulary / 2"),
         ("--track nine_hop", "no track 'nine_hop'"),
     ],
 )
@@ -189,7 +192,7 @@ def test_impossible_recipes_name_the_cause(tricore, tmp_path, options, cause):
 
 @pytest.mark.parametrize("path", RECIPES, ids=lambda path: path.name)
 def test_shipped_recipes_parse(path):
-    assert parsed("--config", path).steps > 0
+    assert parsed("--config", path, *["--text=book.txt"] * path.name.startswith("text_")).steps > 0
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])

@@ -34,11 +34,13 @@ RECIPES = {
     "no_hops": BASE.changed({"max_loops": 0}),
     "accumulating": BASE.changed(gradient_accumulation_steps=2, gradient_checkpointing=True),
     "gpt2": BASE.changed({"architecture": "gpt2"}),
+    "curriculum": BASE.changed(curriculum=[{"variables": 2, "queries": 2}]),
     "fsdp": BASE.changed(gradient_accumulation_steps=2),
     "fsdp_gpt2": BASE.changed({"architecture": "gpt2"}),
     "fsdp_no_memory": BASE.changed({"enable_fast_weight": False}),
     "fsdp_tied_no_hops": BASE.changed({"tie_word_embeddings": True, "max_loops": 0, "num_hidden_layers": 2}),
 }
+MUON = dict.fromkeys(("muon", "fsdp_muon"), BASE.changed(optimizer="muon"))
 
 
 def free_port():
@@ -49,7 +51,7 @@ def free_port():
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("distributed")
-    (folder / "recipes.json").write_text(json.dumps({name: asdict(x) for name, x in RECIPES.items()}))
+    (folder / "recipes.json").write_text(json.dumps({name: asdict(x) for name, x in (RECIPES | MUON).items()}))
     launcher = ["-m", "torch.distributed.run", "--nproc_per_node=2", "--master_addr=127.0.0.1"]
     script = [f"--master_port={free_port()}", Path(__file__).parent / "scripts" / "two_processes.py", folder]
     subprocess.run([sys.executable, *launcher, *script], env=ENVIRONMENT, check=True, timeout=300)
@@ -71,6 +73,17 @@ def test_two_processes_train_as_one_does(runs, name):
     saved = AutoModelForCausalLM.from_pretrained(runs / name)
     torch.testing.assert_close(saved(ids).logits, single.model(ids).logits, rtol=1e-4, atol=1e-4)
     assert "gpt2" in name or "modeling_tricore.py" in record["files"]
+
+
+@pytest.mark.parametrize("name", MUON)
+def test_muon_on_two_processes_moves_the_weights_as_on_one(runs, name):
+    """It works in bf16, so the last digits differ. Orthogonalising each shard apart would differ by tens of percent."""
+    single = Training(MUON[name])
+    weight = single.model.model.layers[0].mlp.up.weight
+    start = weight.detach().clone()
+    single.run()
+    saved = AutoModelForCausalLM.from_pretrained(runs / name).model.layers[0].mlp.up.weight
+    assert (saved - weight).norm() < 0.1 * (weight - start).norm()
 
 
 def test_the_launch_config_for_several_nodes(tmp_path):

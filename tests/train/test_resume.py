@@ -86,6 +86,18 @@ def test_a_signal_saves_and_resuming_ends_with_the_same_weights(train, before_st
     assert not (run / "checkpoint.safetensors").exists()
 
 
+@pytest.mark.skipif(HAS_GPU, reason="only a CPU repeats itself to the bit")
+def test_resuming_is_exact_with_muon_and_dropout(train, before_step, run):
+    options = ("--optimizer=muon", "--model.dropout=0.2")
+    train(*options)
+    undisturbed = weights(run)
+    before_step(4, lambda _: os.kill(os.getpid(), signal.SIGTERM))
+    with pytest.raises(SystemExit):
+        train(*options, "--overwrite")
+    train(*options, "--resume")
+    assert weights(run) == undisturbed
+
+
 def test_the_random_state_is_restored(train, before_step):
     states = []
 

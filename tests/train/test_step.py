@@ -32,9 +32,9 @@ def test_kernels_follow_the_torch_backends_loss(backend, monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("architecture", ["tricore", "gpt2"])
-@pytest.mark.parametrize("change", [{}, {"compile": True}, {"mixed_precision": "bf16"}], ids=str)
+@pytest.mark.parametrize("change", [{}, {"compile": True}, {"mixed_precision": "bf16"}, {"optimizer": "muon"}], ids=str)
 def test_a_cuda_graph_follows_the_plain_loss(architecture, change):
     recipe = SMALL.changed({"architecture": architecture}, steps=20, **change)
     assert Training(recipe).stepper.graphed
-    tolerance = 2e-2 if "mixed_precision" in change else 1e-3
+    tolerance = 2e-2 if change.keys() & {"mixed_precision", "optimizer"} else 1e-3  # Muon works in bf16
     assert losses(recipe) == pytest.approx(losses(recipe.changed(cuda_graph=False, compile=False)), rel=tolerance)

@@ -45,4 +45,4 @@ class Mqar(Task):
         return input_ids[:, 1:2].expand(-1, self.pairs)
 
     def scored_shapes(self) -> dict[str, "Mqar"]:
-        return {f"pairs_{n}": replace(self, tokens=t, pairs=n) for t, n in SCORED_SHAPES if n < self.vocabulary // 2}
+        return {f"pairs_{n}": replace(self, tokens=t, pairs=n) for t, n in SCORED_SHAPES}

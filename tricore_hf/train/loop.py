@@ -13,6 +13,7 @@ from accelerate import Accelerator, DistributedDataParallelKwargs
 from torch import Tensor
 from tqdm import tqdm
 
+from tricore_hf.data.task import stream_seed
 from tricore_hf.train.checkpoint import Progress
 from tricore_hf.train.memory_estimate import check_fits
 from tricore_hf.train.models import build_model
@@ -72,6 +73,8 @@ class Training:
 
         torch.manual_seed(recipe.seed)
         self.model = build_model(recipe.model, self.source)
+        if accelerator.process_index:  # or every process would drop the same units
+            torch.manual_seed(stream_seed(recipe.seed, "dropout", accelerator.process_index))
         tokens = share * self.source.row_length
         self.stepper = Stepper(self.model, recipe, accelerator, tokens, self.source.next_token_weight)
         self.progress = Progress()

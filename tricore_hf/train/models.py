@@ -78,6 +78,7 @@ def _gated_deltanet_config(recipe: ModelRecipe, **vocabulary: Any) -> PreTrained
         linear_key_head_dim=head_dim,
         linear_value_head_dim=head_dim,
         num_experts=0,
+        use_cache=False,  # its cache needs an attention layer, so `generate` reads the whole row for each token
         intermediate_size=round(recipe.mlp_ratio * recipe.hidden_size),
         tie_word_embeddings=recipe.tie_word_embeddings,
         **vocabulary,

@@ -1,0 +1,1 @@
+"""MQAR, the tracks without token roles, and sixteen hops."""

@@ -1,0 +1,1 @@
+"""TriCore beside its peers on natural language."""

@@ -1,0 +1,54 @@
+"""Look-ups in the language study's records."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+
+from evaluation.language.settings import LABELS, SETTINGS
+from evaluation.records import Row, read_rows
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The records of one setting, at one size and on one corpus."""
+
+    rows: list[Row]
+
+    def of(self, stage: str, arm: str) -> list[Row]:
+        return [row for row in self.rows if (row["stage"], row["arm"]) == (stage, arm)]
+
+    def runs(self, arm: str) -> list[Row]:
+        """The latest run of each seed."""
+        return list({row["recipe"]["seed"]: row for row in self.of("run", arm)}.values())
+
+    @property
+    def arms(self) -> list[str]:
+        return [arm for arm in LABELS if self.runs(arm)]
+
+    @property
+    def first(self) -> Row:
+        return self.runs(self.arms[0])[0]
+
+    @property
+    def is_reduced(self) -> bool:
+        versions = SETTINGS[self.first["setting"]]
+        return versions[self.first["size"]] != versions["full"]
+
+    @property
+    def title(self) -> str:
+        row, reduced = self.first, ", reduced for a CPU" if self.is_reduced else ""
+        return f"{row['setting']}{reduced}{', smoke runs' if row['smoke'] else ''}"
+
+    def mean(self, arm: str, metric: str) -> float:
+        return fmean(row["metrics"][metric] for row in self.runs(arm))
+
+    def step_seconds(self, arm: str) -> float | None:
+        timings = self.of("timing", "tricore" if arm == "half" else arm)
+        return timings[-1]["step_seconds"] if timings else None
+
+
+def comparisons(records: Path) -> list[Comparison]:
+    groups: dict[tuple[object, ...], list[Row]] = {}
+    for row in sorted(read_rows(records / "language.jsonl"), key=lambda row: list(SETTINGS).index(row["setting"])):
+        groups.setdefault((row["setting"], row["size"], row["smoke"], row["corpus"]), []).append(row)
+    return [x for x in map(Comparison, groups.values()) if x.arms]

@@ -1,0 +1,94 @@
+"""Sweeps, trains and times the arms of one setting on one corpus."""
+
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from statistics import median
+from typing import Any, cast
+
+from evaluation.language.settings import RATES, SETTINGS, SWEPT, Size, arm_recipe, tricore_recipe
+from evaluation.records import Row, add_row, read_rows
+from tricore_hf.cards import without_paths
+from tricore_hf.train.loop import Training
+from tricore_hf.train.recipe import Recipe
+from tricore_hf.train.record import hardware, versions
+from tricore_hf.train.sources import load_source
+from tricore_hf.train.sources.text import TextSource, score_text
+
+CONTEXT_FACTORS = (1, 2, 4, 8, 16, 32)
+LONGEST_WINDOWS = 16  # how many windows of the longest context each length's tokens would fill
+TUNING_TOKENS = 65536
+SMOKE: dict[str, Any] = {"steps": 8, "batch_size": 2, "context": 16, "validation_max_tokens": 1024, "evaluations": 2}
+_WARM_UP_STEPS, _TIMED_STEPS = 5, 20
+
+
+class LanguageStudy:
+    """Runs what `path` does not hold yet. Several processes may share it, each with arms of its own."""
+
+    def __init__(self, path: Path, name: str, size: Size, text: str, validation_text: str | None, smoke: bool) -> None:
+        self.path, self.setting = path, SETTINGS[name][size]
+        self.base = tricore_recipe(self.setting, text, validation_text).changed(**SMOKE if smoke else {})
+        source = cast(TextSource, load_source(self.base))
+        self.training_tokens = len(source.splits["train"])
+        self.labels = {"setting": name, "size": size, "smoke": smoke, "corpus": source.fingerprint}
+
+    def run(self, arm: str, seed: int) -> Row:
+        recipe = self.tuned(arm).changed(seed=seed)
+        return self._once("run", arm, recipe, _train_and_read_longer)
+
+    def tuned(self, arm: str) -> Recipe:
+        swept = arm if arm in SWEPT else "tricore"
+        recipe = arm_recipe(self.base, swept)
+        best = min(RATES, key=lambda rate: self._tuning_loss(swept, recipe.changed(learning_rate=rate)))
+        return arm_recipe(self.base, arm).changed(learning_rate=best)
+
+    def _tuning_loss(self, arm: str, recipe: Recipe) -> float:
+        """A shorter run, scored on the end of the training text. It never reads the text that is reported on."""
+        short = recipe.changed(
+            steps=round(recipe.steps * self.setting.sweep_fraction),
+            validation_text=None,
+            text_max_tokens=self.training_tokens,
+            validation_fraction=round(min(0.1, TUNING_TOKENS / self.training_tokens), 6),
+            evaluations=0,
+        )
+        return self._once("sweep", arm, short, lambda training: training.run())["metrics"]["loss"]
+
+    def time(self, arm: str) -> Row:
+        """Apart from the runs, which may have shared the machine."""
+        return self._once("timing", arm, arm_recipe(self.base, arm), _time_steps)
+
+    def _once(self, stage: str, arm: str, recipe: Recipe, measure: Callable[[Training], Row]) -> Row:
+        key: Row = self.labels | {"stage": stage, "arm": arm, "recipe": without_paths(asdict(recipe))}
+        for row in read_rows(self.path):
+            if row | {"recipe": asdict(Recipe.from_dict(row["recipe"]))} == row | key:
+                return row
+        training = Training(recipe)
+        row = measure(training) | key
+        training.accelerator.free_memory()
+        row["history"] = [x for x in row.get("history", ()) if "validation" in x]
+        add_row(self.path, row)
+        result = f"loss {row['metrics']['loss']:.4f}" if "metrics" in row else f"{row['step_seconds']:.4f} s a step"
+        print(f"{stage} {arm}, rate {recipe.learning_rate}, seed {recipe.seed}: {result}", flush=True)
+        return row
+
+
+def _train_and_read_longer(training: Training) -> Row:
+    """The run, and the same held-out tokens scored in ever longer windows. GPT-2 has no positions for those."""
+    row, recipe = training.run(), training.recipe
+    held_out = cast(TextSource, training.source).splits["test"]
+    tokens = held_out[: LONGEST_WINDOWS * CONTEXT_FACTORS[-1] * recipe.context + 1]
+    factors = CONTEXT_FACTORS[: 1 if recipe.model.architecture == "gpt2" else None]
+    contexts = [factor * recipe.context for factor in factors if factor == 1 or factor * recipe.context < len(tokens)]
+    scores = [score_text(training.predict, tokens, recipe.changed(context=x)) for x in contexts]
+    return row | {"by_context": [x | {"context": context} for x, context in zip(scores, contexts, strict=True)]}
+
+
+def _time_steps(training: Training) -> Row:
+    seconds = []
+    for step in range(_WARM_UP_STEPS + _TIMED_STEPS):
+        started = time.perf_counter()
+        training.step(step % training.recipe.steps).item()
+        seconds.append(time.perf_counter() - started)
+    machine = {"hardware": hardware(training.accelerator.device), "versions": versions()}
+    return machine | {"step_seconds": median(seconds[_WARM_UP_STEPS:])}

@@ -1,0 +1,91 @@
+"""What the language study compares: its settings, and the arms that run in each."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, cast
+
+from evaluation.recipes import read_recipe
+from tricore_hf.cards import ARCHITECTURE_NAMES
+from tricore_hf.train.models import count_parameters
+from tricore_hf.train.recipe import Architecture, ModelRecipe, Recipe
+
+Size = Literal["cpu", "full"]
+PEERS = ("gpt2", "mamba2", "gated_deltanet")
+LABELS = ARCHITECTURE_NAMES | {
+    "no_hops": "TriCore, max_loops=0",
+    "half": "TriCore, half the steps",
+    "plain_init": "TriCore, no text_init or tying",
+    "adamw": "TriCore, AdamW alone",
+}
+SWEPT = ("tricore", *PEERS, "adamw")  # the other arms take TriCore's rate
+RATES = (0.003, 0.006, 0.012)
+_BYTES = 257
+
+
+@dataclass(frozen=True)
+class Setting:
+    recipe: str
+    arms: tuple[str, ...]
+    model: dict[str, Any] = field(default_factory=dict)
+    changes: dict[str, Any] = field(default_factory=dict)
+    sweep_fraction: float = 0.25  # of the steps
+
+
+_ARMS = ("tricore", *PEERS, "no_hops")
+_NANOGPT_CPU = Setting("text_cpu", (*_ARMS, "plain_init", "adamw"))
+_NANOGPT_GPU_MODEL = {
+    "hidden_size": 384,
+    "num_hidden_layers": 5,
+    "num_heads": 6,
+    "fast_decay_init": 4.5,
+    "dropout": 0.2,
+}
+# The slowest arm takes up to 20 minutes on one core.
+_CPU_BUDGET = {"context": 256, "batch_size": 8, "steps": 2560, "validation_max_tokens": 2**19}
+SETTINGS: dict[str, dict[Size, Setting]] = {
+    "nanogpt_cpu": {"full": _NANOGPT_CPU, "cpu": _NANOGPT_CPU},
+    "nanogpt_gpu": {
+        "full": Setting("text_gpu", _ARMS, _NANOGPT_GPU_MODEL, {"context": 256, "batch_size": 64}),
+        "cpu": Setting("text_cpu", _ARMS, {"dropout": 0.1}, _CPU_BUDGET, sweep_fraction=0.125),
+    },
+    "books": {
+        "full": Setting("text_gpu", (*_ARMS, "half")),
+        "cpu": Setting("text_cpu", (*_ARMS, "half"), {}, _CPU_BUDGET, sweep_fraction=0.125),
+    },
+}
+
+
+def tricore_recipe(setting: Setting, text: str, validation_text: str | None) -> Recipe:
+    recipe = read_recipe(setting.recipe, f"--text={text}")
+    return recipe.changed(
+        setting.model, **setting.changes, validation_text=validation_text, mixed_precision="bf16", evaluations=10
+    )
+
+
+def twin(recipe: Recipe, architecture: Architecture, vocab_size: int = _BYTES) -> Recipe:
+    """A peer of the same width and heads, brought closest in size by its MLP or, for Mamba2, by its depth."""
+    ours = recipe.model
+    shared = ("hidden_size", "num_hidden_layers", "num_heads", "head_dim", "tie_word_embeddings", "dropout")
+    peer = replace(recipe, model=ModelRecipe(architecture, **{x: getattr(ours, x) for x in shared}))
+    if architecture == "mamba2":
+        candidates = [peer.changed({"num_hidden_layers": n}) for n in range(1, 3 * ours.num_hidden_layers)]
+    else:
+        candidates = [peer.changed({"mlp_ratio": quarters / 4}) for quarters in range(8, 21)]
+
+    def size(x: Recipe) -> int:
+        return count_parameters(x.model, x.context, vocab_size)
+
+    wanted = size(recipe)
+    return min(candidates, key=lambda x: abs(size(x) - wanted))
+
+
+def arm_recipe(base: Recipe, arm: str) -> Recipe:
+    if arm in PEERS:
+        # Compiled, its plain-torch code is far faster, which the other models' is not. Short runs never repay that.
+        return twin(base, cast(Architecture, arm)).changed(compile=arm == "gated_deltanet" and base.context > 64)
+    return {
+        "tricore": base,
+        "no_hops": base.changed({"max_loops": 0}),
+        "half": base.changed(steps=base.steps // 2),
+        "plain_init": base.changed({"text_init": False, "tie_word_embeddings": False}),
+        "adamw": base.changed(optimizer="adamw"),
+    }[arm]

@@ -1,0 +1,79 @@
+import pytest
+
+from evaluation.language import __main__ as language
+from evaluation.language import runner
+from evaluation.language.results import comparisons
+from evaluation.language.settings import PEERS, RATES, SETTINGS, arm_recipe, tricore_recipe
+from evaluation.recipes import read_recipe
+from evaluation.records import RESULTS, read_rows, write_rows
+from tests.train.conftest import TEXT
+from tricore_hf.train.loop import Training
+from tricore_hf.train.models import count_parameters
+
+
+def parameters(recipe, vocab_size=257):
+    return count_parameters(recipe.model, recipe.context, vocab_size)
+
+
+@pytest.mark.parametrize(
+    ("name", "vocab_size", "most"),
+    [("text_cpu", 257, 0.9e6), ("text_gpu", 257, 3.4e6), ("text_pretrain", 50257, 128e6)],
+)
+def test_each_text_recipe_has_a_gpt2_twin(name, vocab_size, most):
+    ours, twin = (read_recipe(x, "--text=book.txt") for x in (name, f"{name}_gpt2"))
+    assert vars(twin) | {"model": ours.model, "learning_rate": ours.learning_rate} == vars(ours)
+    assert twin.model.architecture == "gpt2"
+    assert parameters(twin, vocab_size) == pytest.approx(parameters(ours, vocab_size), rel=0.05)
+    assert 0.9 * most < parameters(ours, vocab_size) < most
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_the_peers_have_our_size_and_budget(name):
+    ours = tricore_recipe(SETTINGS[name]["full"], "book.txt", None)
+    for peer in (arm_recipe(ours, arm) for arm in PEERS):
+        assert parameters(peer) == pytest.approx(parameters(ours), rel=0.05)
+        assert vars(peer) | {"model": ours.model, "compile": False} == vars(ours)
+
+
+def test_rates_are_chosen_away_from_the_reported_text_and_no_run_is_repeated(tmp_path, monkeypatch):
+    (text := tmp_path / "book.txt").write_text(TEXT + "Z" * 500, encoding="utf-8")  # Z is only in the last 10%
+    trainings = []
+    monkeypatch.setattr(runner, "Training", lambda recipe: trainings.append(Training(recipe)) or trainings[-1])
+    monkeypatch.setattr(runner, "_TIMED_STEPS", 1)
+    settings = {"output_dir": tmp_path / "new", "arms": ["tricore", "half"], "size": "cpu", "smoke": True}
+    language.main("books", str(text), **settings)
+
+    *sweep, run, half, timing = rows = read_rows(path := tmp_path / "new" / "language.jsonl")
+    assert [x["recipe"]["learning_rate"] for x in sweep] == list(RATES)
+    best = min(sweep, key=lambda x: x["metrics"]["loss"])["recipe"]["learning_rate"]
+    assert run["recipe"] == half["recipe"] | {"steps": 2 * half["recipe"]["steps"], "learning_rate": best}
+    sees_z = [any(ord("Z") in x.read()["id"] for x in training.source.splits.values()) for training in trainings]
+    assert sees_z == [False] * 3 + [True] * 3
+    assert [x["context"] for x in run["by_context"]] == [16, 32, 64, 128, 256, 512]
+    assert timing["step_seconds"] > 0
+    assert str(tmp_path) not in path.read_text()
+    assert f"{run['metrics']['loss']:.3f}" in (tmp_path / "new" / "results.md").read_text()
+
+    write_rows(path, [row for row in rows if row is not half])
+    trainings.clear()
+    language.main("books", str(text), **settings)
+    assert [training.recipe.steps for training in trainings] == [half["recipe"]["steps"]]
+
+
+@pytest.mark.parametrize(("setting", "arms", "cause"), [("poems", None, "no setting"), ("books", ["lstm"], "no arm")])
+def test_unknown_names_are_refused(setting, arms, cause):
+    with pytest.raises(ValueError, match=cause):
+        language.main(setting, "book.txt", arms=arms)
+
+
+def test_the_committed_records_have_every_arm_as_it_is_defined():
+    found = comparisons(RESULTS)
+    assert {x.first["setting"] for x in found} == set(SETTINGS)
+    for comparison in found:
+        first = comparison.first
+        setting = SETTINGS[first["setting"]][first["size"]]
+        base = tricore_recipe(setting, first["recipe"]["text"], first["recipe"]["validation_text"])
+        for arm in setting.arms:
+            recipe = runner.Recipe.from_dict(comparison.runs(arm)[0]["recipe"])
+            assert recipe == arm_recipe(base, arm).changed(learning_rate=recipe.learning_rate)
+            assert comparison.step_seconds(arm)

@@ -1,0 +1,49 @@
+import pytest
+import torch
+
+from tests.train.test_step import SMALL
+from tricore_hf.train.loop import Training
+
+MUON = SMALL.changed(optimizer="muon")
+
+
+@pytest.mark.parametrize(
+    ("architecture", "matrices"),
+    [
+        ("tricore", {"surprise_proj", "up", "down", "address_proj", "out_proj"}),
+        ("gpt2", {"c_attn", "c_proj", "c_fc"}),
+        ("mamba2", {"in_proj", "out_proj"}),
+        ("gated_deltanet", {"in_proj_qkvz", "out_proj", "gate_proj", "up_proj", "down_proj"}),
+    ],
+)
+def test_muon_takes_the_large_matrices_and_adamw_all_the_rest(architecture, matrices):
+    training = Training(MUON.changed({"architecture": architecture}))
+    training.step(0)
+    states = {name: set(training.stepper.optimizer.state[x]) for name, x in training.model.named_parameters()}
+    taken = {name for name, state in states.items() if state == {"momentum_buffer"}}
+    assert {name.split(".")[-2] for name in taken} == matrices
+    assert not any("gate.down" in name for name in taken)
+    assert all("exp_avg" in state for name, state in states.items() if name not in taken)
+
+
+def test_the_schedule_reaches_both_optimizers():
+    training = Training(MUON)
+    before = {name: x.clone() for name, x in training.model.state_dict().items()}
+    batch = training.source.batch(0, slice(None), training.accelerator.device)
+    training.stepper(batch, learning_rate=0.0)
+    torch.testing.assert_close(training.model.state_dict(), before, rtol=0, atol=0)
+    training.stepper(batch, learning_rate=0.01)
+    for name in ("lm_head.weight", "model.layers.0.mlp.up.weight"):
+        assert not torch.equal(training.model.state_dict()[name], before[name])
+
+
+def test_an_overflow_in_one_of_muons_matrices_skips_the_whole_step():
+    training = Training(MUON)
+    model, optimizer = training.model, training.stepper.optimizer.optimizer
+    before, scaler = model.lm_head.weight.clone(), torch.amp.GradScaler(model.device.type)
+    ids = torch.ones(1, 4, dtype=torch.long, device=model.device)
+    scaler.scale(model(ids, labels=ids).loss).backward()
+    model.model.layers[0].mlp.up.weight.grad[0, 0] = torch.inf
+    scaler.step(optimizer)
+    assert torch.equal(model.lm_head.weight, before)
+    assert not optimizer.state
