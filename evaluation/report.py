@@ -4,6 +4,7 @@ from pathlib import Path
 
 from evaluation.hard_tasks.report import hard_tasks_section
 from evaluation.language.report import language_section
+from evaluation.records import DOCS, RESULTS
 from evaluation.study.report import tracks_section
 
 _HEAD = """# Results
@@ -13,7 +14,9 @@ _HEAD = """# Results
 _SECTIONS = {"language": language_section, "hard_tasks": hard_tasks_section, "tracks": tracks_section}
 
 
-def write_report(records: Path, folder: Path) -> Path:
+def write_report(records: Path, folder: Path | None = None) -> Path:
+    """By default beside the records, or in docs/ for the committed ones."""
+    folder = folder or (DOCS if records.resolve() == RESULTS else records)
     sections = [section for name, section in _SECTIONS.items() if (records / f"{name}.jsonl").exists()]
     if not sections:
         raise FileNotFoundError(f"{records} holds no records of a study.")

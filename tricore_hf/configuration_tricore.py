@@ -53,7 +53,7 @@ class TriCoreConfig(PreTrainedConfig):
         trace_gate_init: Initial logit of the trace gate. At 3, each token is first stored under the one before it.
         readout_init: How many times larger than usual the projection of what the memory recalls starts.
         orthogonal_init: Whether the embeddings and the address projection start orthogonal. Tokens then have addresses
-            that do not overlap, if vocab_size ≤ hidden_size ≤ head_dim.
+            that hardly overlap, if vocab_size ≤ hidden_size ≤ head_dim.
         text_init: Whether to start with small embeddings and block outputs, as tied embeddings need, and with summaries
             of every length from one token up.
         enable_surprise_gate: False fixes the surprise at 0.5 and opens the write and trace gates.

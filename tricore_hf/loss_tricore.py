@@ -39,7 +39,7 @@ def next_token_loss(
 
     features, targets = features.flatten(0, 1), targets.long().flatten().contiguous()
     # Skipping unlabelled rows makes shapes depend on the data, which would stall a GPU and break a graph.
-    if head is not None and targets.is_cpu and not torch.compiler.is_compiling():
+    if head is not None and features.is_cpu and targets.is_cpu and not torch.compiler.is_compiling():
         labelled = (targets != ignore_index).nonzero()[:, 0]
         features, targets = features.index_select(0, labelled), targets[labelled]
     size = max(1, LOGITS_PER_CHUNK // vocab_size)

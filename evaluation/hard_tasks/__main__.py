@@ -24,7 +24,7 @@ def main(
     for name in only or known:
         recipe, own_seeds = known[name]
         run_experiment(output_dir / "hard_tasks.jsonl", name, recipe, seeds or own_seeds)
-    print(f"Wrote {write_report(output_dir, output_dir)}")
+    print(f"Wrote {write_report(output_dir)}")
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from evaluation.language.runner import LanguageStudy
-from evaluation.language.settings import SETTINGS, Size
+from evaluation.language.settings import SETTINGS, Precision, Size
 from evaluation.report import write_report
 from evaluation.timing import default_device
 from tricore_hf.commands.common import run_command
@@ -17,6 +17,7 @@ def main(
     size: Size | None = None,
     arms: list[str] | None = None,
     seeds: list[int] | None = None,
+    mixed_precision: Precision = "bf16",
     timing: bool = True,
     smoke: bool = False,
 ) -> None:
@@ -30,6 +31,7 @@ def main(
         size: The setting at full size, or reduced for a CPU. By default full where there is a GPU.
         arms: Only these arms, as in `--arms [tricore,gpt2]`.
         seeds: The seeds. By default 42.
+        mixed_precision: Choose no on a CPU without bf16 instructions.
         timing: Whether to time each arm's steps. Leave it for later while other work shares the machine.
         smoke: A quick check that everything runs, with a few tiny steps.
     """
@@ -39,14 +41,14 @@ def main(
     known = SETTINGS[setting][size].arms
     if unknown := set(arms or ()) - set(known):
         raise ValueError(f"{setting} has no arm {unknown.pop()!r}. Its arms are {', '.join(known)}.")
-    study = LanguageStudy(output_dir / "language.jsonl", setting, size, text, validation_text, smoke)
+    study = LanguageStudy(output_dir / "language.jsonl", setting, size, text, validation_text, mixed_precision, smoke)
     for arm in arms or known:
         for seed in seeds or [42]:
             study.run(arm, seed)
     for arm in arms or known:
         if timing and arm != "half":  # whose steps are TriCore's
             study.time(arm)
-    print(f"Wrote {write_report(output_dir, output_dir)}")
+    print(f"Wrote {write_report(output_dir)}")
 
 
 if __name__ == "__main__":

@@ -23,7 +23,8 @@ _STYLES: dict[str, dict[str, Any]] = {
 def _draw_comparison(panels: Sequence[Axes], comparison: Comparison) -> None:
     by_tokens, by_time, by_context = panels
     for arm in (arm for arm in comparison.arms if arm in _STYLES):
-        run, style = comparison.runs(arm)[0], dict(_STYLES[arm], label=LABELS[arm], marker=".", markersize=6)
+        run = comparison.runs(arm)[0]
+        style: dict[str, Any] = {**_STYLES[arm], "label": LABELS[arm], "marker": ".", "markersize": 6}
         recipe, steps = run["recipe"], [x["step"] for x in run["history"]]
         bits = [x["validation"]["bits_per_byte"] for x in run["history"]]
         by_tokens.plot([step * recipe["batch_size"] * recipe["context"] / 1e6 for step in steps], bits, **style)

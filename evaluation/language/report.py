@@ -5,8 +5,9 @@ from string import Template
 
 from evaluation.language.figures import draw_language
 from evaluation.language.results import Comparison, comparisons
-from evaluation.language.settings import LABELS, PEERS, RATES, SWEPT
+from evaluation.language.settings import LABELS, PEERS, SWEPT
 from evaluation.markdown import duration, machines, table
+from evaluation.records import Row
 from tricore_hf.cards import code_span
 
 
@@ -16,30 +17,43 @@ def _description(comparison: Comparison) -> str:
     held_out = code_span(recipe["validation_text"]) if recipe["validation_text"] else "its last 10%"
     return (
         f"{model['num_hidden_layers']} layers of width {model['hidden_size']}, dropout {model['dropout']:g}, "
+        f"mixed precision {recipe['mixed_precision']}, "
         f"{recipe['steps']:,} steps of {recipe['batch_size']} × {recipe['context']} bytes ({tokens / 1e6:.1f}M) of "
         f"{code_span(recipe['text'])}, scored on at most {recipe['validation_max_tokens']:,} bytes of {held_out}."
     )
+
+
+def _loss(run: Row) -> str:
+    if run["metrics"]["loss"] is None:
+        return "diverged"
+    return f"{run['metrics']['loss']:.3f}" + (f" (best step {run['best_loss']:.3f})" if "best_loss" in run else "")
+
+
+def _at_longest_context(run: Row) -> str:
+    if len(run["by_context"]) < 2:
+        return "cannot run" if run["arm"] == "gpt2" else "–"
+    trained, *_, longest = run["by_context"]
+    return f"{longest['bits_per_byte'] - trained['bits_per_byte']:+.3f} at {longest['context'] // trained['context']}×"
 
 
 def _scores(comparison: Comparison) -> str:
     rows = []
     for arm in comparison.arms:
         runs, seconds = comparison.runs(arm), comparison.step_seconds(arm)
-        recipe, (trained, *longer) = runs[0]["recipe"], runs[0]["by_context"]
-        change = f"{longer[-1]['bits_per_byte'] - trained['bits_per_byte']:+.3f}" if longer else "cannot run"
+        recipe = runs[0]["recipe"]
         rows.append(
             [
                 LABELS[arm],
                 f"{runs[0]['parameters']:,}",
                 recipe["learning_rate"],
                 ", ".join(str(run["recipe"]["seed"]) for run in runs),
-                ", ".join(f"{run['metrics']['loss']:.3f}" for run in runs),
+                ", ".join(map(_loss, runs)),
                 f"{comparison.mean(arm, 'bits_per_byte'):.3f}",
-                change,
+                _at_longest_context(runs[0]),
                 duration(seconds * recipe["steps"]) if seconds else "–",
             ]
         )
-    header = ["Model", "Parameters", "Rate", "Seeds", "Nats a byte", "Bits a byte", "Change at 32× context", "Training"]
+    header = ["Model", "Parameters", "Rate", "Seeds", "Nats a byte", "Bits a byte", "Change in longer rows", "Training"]
     return table(header, rows)
 
 
@@ -63,9 +77,9 @@ def _sweeps(found: list[Comparison]) -> str:
     for comparison in found:
         for arm in SWEPT:
             if runs := {x["recipe"]["learning_rate"]: x for x in comparison.of("sweep", arm)}:
-                losses = [f"{runs[rate]['metrics']['loss']:.3f}" if rate in runs else "–" for rate in RATES]
-                rows.append([comparison.title, LABELS[arm], next(iter(runs.values()))["recipe"]["steps"], *losses])
-    return table(["Setting", "Model", "Steps", *map(str, RATES)], rows)
+                losses = ", ".join(f"{rate}: {_loss(runs[rate])}" for rate in sorted(runs))
+                rows.append([comparison.title, LABELS[arm], next(iter(runs.values()))["recipe"]["steps"], losses])
+    return table(["Setting", "Model", "Steps", "Rate: loss"], rows)
 
 
 def language_section(records: Path, folder: Path) -> str:
@@ -75,5 +89,7 @@ def language_section(records: Path, folder: Path) -> str:
     draw_language(found, folder / "language.png")
     parts = [f"### {x.title}\n\n{_description(x)}\n\n{_scores(x)}\n\n{_findings(x)}" for x in found]
     return Template(Path(__file__).with_name("template.md").read_text(encoding="utf-8")).substitute(
-        machines=machines(row for x in found for row in x.rows), comparisons="\n\n".join(parts), sweeps=_sweeps(found)
+        machines=machines(row for x in found for row in x.rows if "hardware" in row),
+        comparisons="\n\n".join(parts),
+        sweeps=_sweeps(found),
     )

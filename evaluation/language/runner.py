@@ -1,14 +1,20 @@
 """Sweeps, trains and times the arms of one setting on one corpus."""
 
+import math
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any, cast
 
-from evaluation.language.settings import RATES, SETTINGS, SWEPT, Size, arm_recipe, tricore_recipe
+import torch
+
+from evaluation.language.settings import SETTINGS, SWEPT, Precision, Size, arm_recipe, tricore_recipe
 from evaluation.records import Row, add_row, read_rows
+from evaluation.sweep import EXTENSIONS, best_rate
 from tricore_hf.cards import without_paths
 from tricore_hf.train.loop import Training
 from tricore_hf.train.recipe import Recipe
@@ -26,21 +32,35 @@ _WARM_UP_STEPS, _TIMED_STEPS = 5, 20
 class LanguageStudy:
     """Runs what `path` does not hold yet. Several processes may share it, each with arms of its own."""
 
-    def __init__(self, path: Path, name: str, size: Size, text: str, validation_text: str | None, smoke: bool) -> None:
+    def __init__(
+        self,
+        path: Path,
+        name: str,
+        size: Size,
+        text: str,
+        validation_text: str | None,
+        precision: Precision,
+        smoke: bool,
+    ) -> None:
         self.path, self.setting = path, SETTINGS[name][size]
-        self.base = tricore_recipe(self.setting, text, validation_text).changed(**SMOKE if smoke else {})
+        self.base = tricore_recipe(self.setting, text, validation_text, precision).changed(**SMOKE if smoke else {})
         source = cast(TextSource, load_source(self.base))
         self.training_tokens = len(source.splits["train"])
         self.labels = {"setting": name, "size": size, "smoke": smoke, "corpus": source.fingerprint}
 
     def run(self, arm: str, seed: int) -> Row:
         recipe = self.tuned(arm).changed(seed=seed)
-        return self._once("run", arm, recipe, _train_and_read_longer)
+        return self._once("run", arm, recipe, partial(_train_and_read_longer, best_step=self.setting.reports_best_step))
 
     def tuned(self, arm: str) -> Recipe:
         swept = arm if arm in SWEPT else "tricore"
         recipe = arm_recipe(self.base, swept)
-        best = min(RATES, key=lambda rate: self._tuning_loss(swept, recipe.changed(learning_rate=rate)))
+        best = best_rate(
+            lambda rate: self._tuning_loss(swept, recipe.changed(learning_rate=rate)),
+            self.setting.sweep_centre,
+            self.setting.sweep_factor,
+            0 if self.labels["smoke"] else EXTENSIONS,
+        )
         return arm_recipe(self.base, arm).changed(learning_rate=best)
 
     def _tuning_loss(self, arm: str, recipe: Recipe) -> float:
@@ -52,7 +72,7 @@ class LanguageStudy:
             validation_fraction=round(min(0.1, TUNING_TOKENS / self.training_tokens), 6),
             evaluations=0,
         )
-        return self._once("sweep", arm, short, lambda training: training.run())["metrics"]["loss"]
+        return self._once("sweep", arm, short, _train_unless_it_diverges)["metrics"]["loss"] or math.inf
 
     def time(self, arm: str) -> Row:
         """Apart from the runs, which may have shared the machine."""
@@ -68,20 +88,37 @@ class LanguageStudy:
         training.accelerator.free_memory()
         row["history"] = [x for x in row.get("history", ()) if "validation" in x]
         add_row(self.path, row)
-        result = f"loss {row['metrics']['loss']:.4f}" if "metrics" in row else f"{row['step_seconds']:.4f} s a step"
+        result = (
+            f"loss {row['metrics']['loss'] or math.inf:.4f}"
+            if "metrics" in row
+            else f"{row['step_seconds']:.4f} s a step"
+        )
         print(f"{stage} {arm}, rate {recipe.learning_rate}, seed {recipe.seed}: {result}", flush=True)
         return row
 
 
-def _train_and_read_longer(training: Training) -> Row:
+def _train_unless_it_diverges(training: Training) -> Row:
+    try:
+        return training.run()
+    except FloatingPointError:
+        return {"metrics": {"loss": None}}
+
+
+def _train_and_read_longer(training: Training, best_step: bool) -> Row:
     """The run, and the same held-out tokens scored in ever longer windows. GPT-2 has no positions for those."""
-    row, recipe = training.run(), training.recipe
-    held_out = cast(TextSource, training.source).splits["test"]
-    tokens = held_out[: LONGEST_WINDOWS * CONTEXT_FACTORS[-1] * recipe.context + 1]
+    recipe, source = training.recipe, cast(TextSource, training.source)
+    if best_step:
+        source.quick_validation_tokens = recipe.validation_max_tokens
+    row = training.run() | {"by_context": []}
+    if best_step:
+        row["best_loss"] = min(x["validation"]["loss"] for x in row["history"] if "validation" in x)
+    tokens = source.splits["test"][: LONGEST_WINDOWS * CONTEXT_FACTORS[-1] * recipe.context + 1]
     factors = CONTEXT_FACTORS[: 1 if recipe.model.architecture == "gpt2" else None]
-    contexts = [factor * recipe.context for factor in factors if factor == 1 or factor * recipe.context < len(tokens)]
-    scores = [score_text(training.predict, tokens, recipe.changed(context=x)) for x in contexts]
-    return row | {"by_context": [x | {"context": context} for x, context in zip(scores, contexts, strict=True)]}
+    with suppress(torch.OutOfMemoryError):  # as Mamba2 is at long contexts in Transformers 5.17; the run still counts
+        for context in (factor * recipe.context for factor in factors if factor * recipe.context < len(tokens)):
+            scores = score_text(training.predict, tokens, recipe.changed(context=context))
+            row["by_context"].append(scores | {"context": context})
+    return row
 
 
 def _time_steps(training: Training) -> Row:

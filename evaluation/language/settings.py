@@ -9,15 +9,15 @@ from tricore_hf.train.models import count_parameters
 from tricore_hf.train.recipe import Architecture, ModelRecipe, Recipe
 
 Size = Literal["cpu", "full"]
+Precision = Literal["no", "bf16"]
 PEERS = ("gpt2", "mamba2", "gated_deltanet")
 LABELS = ARCHITECTURE_NAMES | {
     "no_hops": "TriCore, max_loops=0",
     "half": "TriCore, half the steps",
-    "plain_init": "TriCore, no text_init or tying",
+    "plain_init": "TriCore, untied, with default start and gain",
     "adamw": "TriCore, AdamW alone",
 }
 SWEPT = ("tricore", *PEERS, "adamw")  # the other arms take TriCore's rate
-RATES = (0.003, 0.006, 0.012)
 _BYTES = 257
 
 
@@ -28,36 +28,35 @@ class Setting:
     model: dict[str, Any] = field(default_factory=dict)
     changes: dict[str, Any] = field(default_factory=dict)
     sweep_fraction: float = 0.25  # of the steps
+    sweep_centre: float = 0.003
+    sweep_factor: float = 3.0
+    reports_best_step: bool = False  # as nanoGPT does where a run overfits
 
 
 _ARMS = ("tricore", *PEERS, "no_hops")
-_NANOGPT_CPU = Setting("text_cpu", (*_ARMS, "plain_init", "adamw"))
-_NANOGPT_GPU_MODEL = {
-    "hidden_size": 384,
-    "num_hidden_layers": 5,
-    "num_heads": 6,
-    "fast_decay_init": 4.5,
-    "dropout": 0.2,
-}
+_NANOGPT_CPU = Setting("text_cpu", (*_ARMS, "plain_init", "adamw"), sweep_centre=0.006, sweep_factor=2.0)
+_NANOGPT_GPU_MODEL = {"hidden_size": 384, "num_hidden_layers": 5, "num_heads": 6, "dropout": 0.2}
 # The slowest arm takes up to 20 minutes on one core.
 _CPU_BUDGET = {"context": 256, "batch_size": 8, "steps": 2560, "validation_max_tokens": 2**19}
 SETTINGS: dict[str, dict[Size, Setting]] = {
     "nanogpt_cpu": {"full": _NANOGPT_CPU, "cpu": _NANOGPT_CPU},
     "nanogpt_gpu": {
-        "full": Setting("text_gpu", _ARMS, _NANOGPT_GPU_MODEL, {"context": 256, "batch_size": 64}),
-        "cpu": Setting("text_cpu", _ARMS, {"dropout": 0.1}, _CPU_BUDGET, sweep_fraction=0.125),
+        "full": Setting(
+            "text_gpu", _ARMS, _NANOGPT_GPU_MODEL, {"context": 256, "batch_size": 64}, reports_best_step=True
+        ),
+        "cpu": Setting("text_cpu", _ARMS, {"dropout": 0.1}, _CPU_BUDGET, sweep_fraction=0.125, sweep_centre=0.009),
     },
     "books": {
         "full": Setting("text_gpu", (*_ARMS, "half")),
-        "cpu": Setting("text_cpu", (*_ARMS, "half"), {}, _CPU_BUDGET, sweep_fraction=0.125),
+        "cpu": Setting("text_cpu", (*_ARMS, "half"), {}, _CPU_BUDGET, sweep_fraction=0.125, sweep_centre=0.009),
     },
 }
 
 
-def tricore_recipe(setting: Setting, text: str, validation_text: str | None) -> Recipe:
+def tricore_recipe(setting: Setting, text: str, validation_text: str | None, precision: Precision = "bf16") -> Recipe:
     recipe = read_recipe(setting.recipe, f"--text={text}")
     return recipe.changed(
-        setting.model, **setting.changes, validation_text=validation_text, mixed_precision="bf16", evaluations=10
+        setting.model, **setting.changes, validation_text=validation_text, mixed_precision=precision, evaluations=10
     )
 
 
@@ -86,6 +85,6 @@ def arm_recipe(base: Recipe, arm: str) -> Recipe:
         "tricore": base,
         "no_hops": base.changed({"max_loops": 0}),
         "half": base.changed(steps=base.steps // 2),
-        "plain_init": base.changed({"text_init": False, "tie_word_embeddings": False}),
+        "plain_init": base.changed({"text_init": False, "tie_word_embeddings": False, "gate_gain": 8.0}),
         "adamw": base.changed(optimizer="adamw"),
     }[arm]

@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from evaluation.records import DOCS, RESULTS, ROOT, write_rows
+from evaluation.records import RESULTS, ROOT, write_rows
 from evaluation.report import write_report
 from evaluation.study import decode_profile
 from evaluation.study.arms import LABELS, SEEDS, STUDIED_TRACKS
@@ -56,7 +56,7 @@ def main(
             contexts = decode_profile.CONTEXTS[:2] if smoke else decode_profile.CONTEXTS
             write_rows(profile, decode_profile.measure(device, contexts, budget=0.01 if smoke else 0.5))
 
-    print(f"Wrote {write_report(records, output_dir or DOCS)}")
+    print(f"Wrote {write_report(records)}")
 
 
 if __name__ == "__main__":

@@ -8,13 +8,13 @@ from statistics import median
 from evaluation.records import Row, read_rows, write_rows
 from evaluation.study import probes
 from evaluation.study.arms import arms_of, capacity_recipes, tricore_recipe
+from evaluation.sweep import EXTENSIONS, best_rate
 from tricore_hf.data.programs import Mutation
 from tricore_hf.train.loop import Training
 from tricore_hf.train.recipe import Recipe
 from tricore_hf.train.sources.tasks import TaskSource
 
 SMOKE_STEPS = 3
-SWEEP_EXTENSIONS = 2
 LONG_RUN_STEPS = 4  # times the track's, at least
 
 
@@ -46,18 +46,11 @@ class Study:
         """The rate is chosen on validation data, at the first seed. A sweep that is best at an end is extended."""
         base = Recipe.for_track(track, "gpt2")
 
-        def at_power(power: int) -> Recipe:
-            return base.changed(learning_rate=round(base.learning_rate * 3.0**power, 6))
+        def loss_at(rate: float) -> float:
+            scores = self._run("gpt2_sweep", base.changed(learning_rate=rate), self.seeds[0])["validation"]
+            return scores["loss"] if base.is_text else -scores["accuracy"]
 
-        def validation_score(power: int) -> float:
-            scores = self._run("gpt2_sweep", at_power(power), self.seeds[0])["validation"]
-            return -scores["loss"] if base.is_text else scores["accuracy"]
-
-        powers = {-1, 0, 1}
-        for _ in range(0 if self.smoke else SWEEP_EXTENSIONS):
-            best = max(sorted(powers), key=validation_score)
-            powers |= {best - 1, best + 1}
-        return at_power(max(sorted(powers), key=validation_score))
+        return base.changed(learning_rate=best_rate(loss_at, base.learning_rate, 3.0, 0 if self.smoke else EXTENSIONS))
 
     def _run_long_gpt2(self, track: str) -> None:
         """One run that takes at least as long as our median run did."""

@@ -55,6 +55,6 @@ def test_the_track_learns_and_is_scored_on_every_shape(monkeypatch):
     recipe = Recipe.for_track("mqar").changed({"hidden_size": 64, "head_dim": 32}, task=task, steps=100, evaluations=0)
     metrics = Training(recipe).run()["metrics"]
     assert metrics["accuracy"] > 0.85
-    assert metrics["floor"] == 1 / 8
+    assert 1 / 8 < metrics["floor"] < 0.3
     assert metrics["mean_accuracy"] == (metrics["pairs_4_accuracy"] + metrics["pairs_16_accuracy"]) / 2
     assert metrics["pairs_4_accuracy"] > metrics["pairs_16_accuracy"]

@@ -1,11 +1,14 @@
+from dataclasses import replace
+
 import pytest
 
 from evaluation.language import __main__ as language
 from evaluation.language import runner
 from evaluation.language.results import comparisons
-from evaluation.language.settings import PEERS, RATES, SETTINGS, arm_recipe, tricore_recipe
+from evaluation.language.settings import PEERS, SETTINGS, arm_recipe, tricore_recipe
 from evaluation.recipes import read_recipe
 from evaluation.records import RESULTS, read_rows, write_rows
+from evaluation.sweep import best_rate
 from tests.train.conftest import TEXT
 from tricore_hf.train.loop import Training
 from tricore_hf.train.models import count_parameters
@@ -44,7 +47,7 @@ def test_rates_are_chosen_away_from_the_reported_text_and_no_run_is_repeated(tmp
     language.main("books", str(text), **settings)
 
     *sweep, run, half, timing = rows = read_rows(path := tmp_path / "new" / "language.jsonl")
-    assert [x["recipe"]["learning_rate"] for x in sweep] == list(RATES)
+    assert [x["recipe"]["learning_rate"] for x in sweep] == [0.003, 0.009, 0.027]
     best = min(sweep, key=lambda x: x["metrics"]["loss"])["recipe"]["learning_rate"]
     assert run["recipe"] == half["recipe"] | {"steps": 2 * half["recipe"]["steps"], "learning_rate": best}
     sees_z = [any(ord("Z") in x.read()["id"] for x in training.source.splits.values()) for training in trainings]
@@ -58,6 +61,24 @@ def test_rates_are_chosen_away_from_the_reported_text_and_no_run_is_repeated(tmp
     trainings.clear()
     language.main("books", str(text), **settings)
     assert [training.recipe.steps for training in trainings] == [half["recipe"]["steps"]]
+
+
+@pytest.mark.parametrize(("lowest_at", "found"), [(1.0, 1.0), (0.25, 0.25), (4.0, 4.0), (100.0, 8.0)])
+def test_a_sweep_grows_where_an_end_is_best(lowest_at, found):
+    assert best_rate(lambda rate: abs(rate - lowest_at), centre=1.0, factor=2.0) == found
+
+
+def test_a_diverging_rate_loses_the_sweep_and_the_best_step_is_scored_on_all_the_text(tmp_path, monkeypatch):
+    (text := tmp_path / "book.txt").write_text(TEXT, encoding="utf-8")
+    setting = replace(SETTINGS["nanogpt_cpu"]["cpu"], reports_best_step=True)
+    monkeypatch.setitem(SETTINGS["nanogpt_cpu"], "cpu", setting)
+    monkeypatch.setattr(runner, "best_rate", lambda loss_at, *_: min((1e30, 0.006), key=loss_at))
+    monkeypatch.setattr(runner.TextSource, "quick_validation_tokens", 20)
+    language.main("nanogpt_cpu", str(text), output_dir=tmp_path, size="cpu", arms=["gpt2"], timing=False, smoke=True)
+    run = read_rows(tmp_path / "language.jsonl")[-1]
+    assert run["recipe"]["learning_rate"] == 0.006
+    assert run["best_loss"] == run["metrics"]["loss"]
+    assert "1e+30: diverged" in (tmp_path / "results.md").read_text()
 
 
 @pytest.mark.parametrize(("setting", "arms", "cause"), [("poems", None, "no setting"), ("books", ["lstm"], "no arm")])

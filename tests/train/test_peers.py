@@ -38,6 +38,14 @@ def test_dropout_acts_only_in_training_and_no_model_reads_ahead(text_file, archi
     torch.testing.assert_close(logits(model, ids[:, :9]), logits(model)[:, :9], rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.parametrize(("architecture", "branches"), [("tricore", 2), ("mamba2", 2), ("gated_deltanet", 4)])
+def test_dropout_reaches_the_embeddings_and_every_branch(text_file, monkeypatch, architecture, branches):
+    model, shares = build(text_file, architecture=architecture, dropout=0.5), []
+    monkeypatch.setattr(torch.nn.functional, "dropout", lambda x, share, training: shares.append(share) or x)
+    model(torch.ones(1, 4, dtype=torch.long, device=model.device), use_cache=False)
+    assert shares == [0.5] * (1 + branches)
+
+
 def test_gated_deltanet_has_no_attention_and_starts_with_its_papers_time_steps(text_file):
     layers = build(text_file, architecture="gated_deltanet").model.layers
     steps = torch.cat([torch.nn.functional.softplus(layer.linear_attn.dt_bias) for layer in layers])

@@ -1,5 +1,5 @@
 # Sixteen hops in one layer. Errors add up over the hops, so the one head is as large as the vocabulary of 288 ids, and
-# gives each an address that overlaps no other.
+# gives each an address that hardly overlaps another.
 track: eight_hop
 task: {hops: 16}
 model:

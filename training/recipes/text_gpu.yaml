@@ -7,7 +7,6 @@ model:
   tie_word_embeddings: true
   text_init: true
   gate_gain: 1.0
-  fast_decay_init: [2.5, 4.5, 7.0, 30.0]
 context: 512
 batch_size: 32
 steps: 5000

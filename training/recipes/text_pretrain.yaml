@@ -12,7 +12,6 @@ model:
   tie_word_embeddings: true
   text_init: true
   gate_gain: 1.0
-  fast_decay_init: [2.5, 2.5, 2.5, 4.5, 4.5, 4.5, 7.0, 7.0, 7.0, 30.0, 30.0, 30.0]
 context: 1024
 batch_size: 256
 gradient_accumulation_steps: 8

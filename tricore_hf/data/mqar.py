@@ -41,8 +41,8 @@ class Mqar(Task):
         return ["_", *(f"k{i}" for i in range(1, half)), *(f"v{i}" for i in range(1, half + 1))]
 
     def guess(self, input_ids: Tensor) -> Tensor:
-        """The first value, which answers one of the queries."""
-        return input_ids[:, 1:2].expand(-1, self.pairs)
+        """The values in their order: the first keys tend to draw the first slots."""
+        return input_ids[:, 1 : 2 * self.pairs : 2]
 
     def scored_shapes(self) -> dict[str, "Mqar"]:
         return {f"pairs_{n}": replace(self, tokens=t, pairs=n) for t, n in SCORED_SHAPES}

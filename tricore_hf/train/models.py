@@ -114,7 +114,7 @@ def _lengthen_memories(model: PreTrainedModel) -> None:
 
 def _add_dropout(model: PreTrainedModel, share: float) -> None:
     """For the peers that have none: on the embeddings and on each residual branch, as in GPT-2."""
-    branches = [x for name, x in model.named_modules() if name.endswith((".out_proj", ".down_proj"))]
+    branches = [x for name, x in model.named_modules() if name.endswith((".mixer", ".linear_attn", ".mlp"))]
     for module in (model.get_input_embeddings(), *branches):
         module.register_forward_hook(lambda module, _, output: functional.dropout(output, share, module.training))
 

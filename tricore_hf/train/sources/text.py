@@ -15,7 +15,6 @@ from tricore_hf.metrics import formulas
 from tricore_hf.train.recipe import Recipe
 from tricore_hf.train.sources.base import Batch, Metrics, Predict, Source, shuffled_item
 
-QUICK_VALIDATION_TOKENS = 32768
 _TOKENS_PER_READ = 2**18  # in scoring
 
 
@@ -79,6 +78,8 @@ def _as_batch(windows: np.ndarray, resets_state: bool) -> Batch:
 class TextSource(Source):
     """Windows of packed documents. No window reaches into the held-out part."""
 
+    quick_validation_tokens = 32768
+
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
         self.tokenizer = text_tokenizer(recipe.tokenizer)
@@ -113,7 +114,7 @@ class TextSource(Source):
         return {name: x.to(device, non_blocking=True) for name, x in batch.items()}
 
     def evaluate(self, predict: Predict, final: bool) -> Metrics:
-        tokens = self.splits["test"] if final else self.splits["validation"][: QUICK_VALIDATION_TOKENS + 1]
+        tokens = self.splits["test"] if final else self.splits["validation"][: self.quick_validation_tokens + 1]
         return score_text(predict, tokens, self.recipe)
 
 
