@@ -10,5 +10,5 @@ context: 64
 batch_size: 12
 steps: 2000
 optimizer: muon
-learning_rate: 0.006
+learning_rate: 0.012
 output_dir: runs/text_cpu_gpt2
