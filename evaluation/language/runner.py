@@ -109,7 +109,7 @@ def _train_and_read_longer(training: Training, best_step: bool) -> Row:
     recipe, source = training.recipe, cast(TextSource, training.source)
     if best_step:
         source.quick_validation_tokens = recipe.validation_max_tokens
-    row = training.run() | {"by_context": []}
+    row: Row = training.run() | {"by_context": []}
     if best_step:
         row["best_loss"] = min(x["validation"]["loss"] for x in row["history"] if "validation" in x)
     tokens = source.splits["test"][: LONGEST_WINDOWS * CONTEXT_FACTORS[-1] * recipe.context + 1]
