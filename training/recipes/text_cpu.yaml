@@ -1,4 +1,4 @@
-# nanoGPT's CPU setting, with 0.87M parameters: about two minutes on two cores.
+# nanoGPT's CPU setting, with 0.87M parameters: a few minutes on a CPU.
 #   tricore train --config training/recipes/text_cpu.yaml --text input.txt
 model:
   hidden_size: 128
