@@ -4,9 +4,10 @@ import pytest
 
 from evaluation.language import __main__ as language
 from evaluation.language import runner
+from evaluation.language.results import comparisons
 from evaluation.language.settings import PEERS, SETTINGS, arm_recipe, tricore_recipe
 from evaluation.recipes import read_recipe
-from evaluation.records import read_rows, write_rows
+from evaluation.records import RESULTS, read_rows, write_rows
 from evaluation.sweep import best_rate
 from tests.train.conftest import TEXT
 from tricore_hf.train.loop import Training
@@ -84,3 +85,16 @@ def test_a_diverging_rate_loses_the_sweep_and_the_best_step_is_scored_on_all_the
 def test_unknown_names_are_refused(setting, arms, cause):
     with pytest.raises(ValueError, match=cause):
         language.main(setting, "book.txt", arms=arms)
+
+
+def test_the_committed_records_have_every_arm_as_it_is_defined():
+    found = comparisons(RESULTS)
+    assert {x.first["setting"] for x in found} == set(SETTINGS)
+    for comparison in found:
+        first = comparison.first
+        setting = SETTINGS[first["setting"]][first["size"]]
+        base = tricore_recipe(setting, first["recipe"]["text"], first["recipe"]["validation_text"])
+        for arm in setting.arms:
+            recipe = runner.Recipe.from_dict(comparison.runs(arm)[0]["recipe"])
+            assert recipe == arm_recipe(base, arm).changed(learning_rate=recipe.learning_rate)
+            assert comparison.step_seconds(arm)
