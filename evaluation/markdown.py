@@ -1,8 +1,14 @@
 """Markdown for the generated pages."""
 
 from collections.abc import Iterable, Sequence
+from pathlib import Path
+from string import Template
 
 from evaluation.records import Row
+
+
+def fill_template(path: Path, **parts: str) -> str:
+    return Template(path.read_text(encoding="utf-8")).substitute(parts)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

@@ -30,3 +30,8 @@ def add_row(path: Path, row: Row) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_name(f".{path.name}.lock")):
         write_rows(path, [*read_rows(path), row])
+
+
+def thinned(history: list[Row]) -> list[Row]:
+    """About ten of a run's reports, evenly spaced."""
+    return history[:: max(1, len(history) // 10)]

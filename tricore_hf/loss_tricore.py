@@ -41,7 +41,8 @@ def next_token_loss(
     # Skipping unlabelled rows makes shapes depend on the data, which would stall a GPU and break a graph.
     if head is not None and features.is_cpu and targets.is_cpu and not torch.compiler.is_compiling():
         labelled = (targets != ignore_index).nonzero()[:, 0]
-        features, targets = features.index_select(0, labelled), targets[labelled]
+        if len(labelled) < len(targets):
+            features, targets = features.index_select(0, labelled), targets[labelled]
     size = max(1, LOGITS_PER_CHUNK // vocab_size)
     if len(targets) <= size:
         return share_of_loss(features, targets)

@@ -3,13 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from string import Template
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter
 
 from evaluation.benchmark.cases import CASES, LINEAR_GROWTH, Case
-from evaluation.markdown import duration, machines, size, table
+from evaluation.markdown import duration, fill_template, machines, size, table
 from evaluation.records import Row, read_rows
 
 PEERS = {
@@ -140,7 +139,9 @@ def write_report(records: Path, folder: Path) -> Path:
         raise FileNotFoundError(f"{records} holds no rows of the benchmark.")
     folder.mkdir(parents=True, exist_ok=True)
     _plot(measured, folder / "performance.png")
-    template = Template(Path(__file__).with_name("performance_template.md").read_text(encoding="utf-8"))
-    page = template.substitute({kind: _section(CASES[kind], rows) for kind, rows in measured.items()})
+    page = fill_template(
+        Path(__file__).with_name("performance_template.md"),
+        **{kind: _section(CASES[kind], rows) for kind, rows in measured.items()},
+    )
     (folder / "performance.md").write_text(page, encoding="utf-8")
     return folder / "performance.md"

@@ -2,13 +2,13 @@
 
 from pathlib import Path
 from statistics import median
-from string import Template
 
 from matplotlib.figure import Figure
 
-from evaluation.markdown import duration, machines, table
+from evaluation.markdown import duration, fill_template, machines, table
 from evaluation.records import Row, read_rows
 from tricore_hf.data.mqar import SCORED_SHAPES
+from tricore_hf.train.recipe import Recipe
 
 # State bytes and mean accuracy, read off the plot in Zoology's repository to about ±0.01.
 ZOOLOGY = {
@@ -28,7 +28,7 @@ def runs_by_name(records: Path) -> dict[str, list[Row]]:
 
 
 def _trained_at(run: Row) -> str:
-    return "1,024" if run["name"] == "mqar_long" else "256"
+    return f"{max(task.length for task in Recipe.from_dict(run['recipe']).tasks()):,}"
 
 
 def _mqar_table(runs: list[Row]) -> str:
@@ -95,7 +95,8 @@ def hard_tasks_section(records: Path, folder: Path) -> str:
     if mqar:
         _draw_mqar(mqar, folder / "mqar.png")
     figure = "![Mean accuracy on MQAR against the size of the state](mqar.png)"
-    return Template(Path(__file__).with_name("template.md").read_text(encoding="utf-8")).substitute(
+    return fill_template(
+        Path(__file__).with_name("template.md"),
         machines=machines(run for runs in experiments.values() for run in runs),
         mqar=f"{figure}\n\n{_mqar_table(mqar)}" if mqar else "Not measured.",
         no_roles=_accuracies(experiments, "no_roles"),

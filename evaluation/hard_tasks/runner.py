@@ -5,14 +5,14 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 
-from evaluation.records import Row, add_row, read_rows
+from evaluation.records import Row, add_row, read_rows, thinned
 from tricore_hf.train.loop import Training
 from tricore_hf.train.recipe import Recipe
 
 
 def _train(recipe: Recipe) -> Row:
     row = Training(recipe).run()
-    return row | {"history": row["history"][:: max(1, len(row["history"]) // 10)]}
+    return row | {"history": thinned(row["history"])}
 
 
 def run_experiment(path: Path, name: str, recipe: Recipe, seeds: Sequence[int]) -> None:

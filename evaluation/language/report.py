@@ -1,12 +1,11 @@
 """The language study's part of results.md."""
 
 from pathlib import Path
-from string import Template
 
 from evaluation.language.figures import draw_language
 from evaluation.language.results import Comparison, comparisons
 from evaluation.language.settings import LABELS, PEERS, SWEPT
-from evaluation.markdown import duration, machines, table
+from evaluation.markdown import duration, fill_template, machines, table
 from evaluation.records import Row
 from tricore_hf.cards import code_span
 
@@ -88,7 +87,8 @@ def language_section(records: Path, folder: Path) -> str:
         return "## Language\n\nNo run has finished.\n"
     draw_language(found, folder / "language.png")
     parts = [f"### {x.title}\n\n{_description(x)}\n\n{_scores(x)}\n\n{_findings(x)}" for x in found]
-    return Template(Path(__file__).with_name("template.md").read_text(encoding="utf-8")).substitute(
+    return fill_template(
+        Path(__file__).with_name("template.md"),
         machines=machines(row for x in found for row in x.rows if "hardware" in row),
         comparisons="\n\n".join(parts),
         sweeps=_sweeps(found),

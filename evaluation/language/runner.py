@@ -81,7 +81,8 @@ class LanguageStudy:
     def _once(self, stage: str, arm: str, recipe: Recipe, measure: Callable[[Training], Row]) -> Row:
         key: Row = self.labels | {"stage": stage, "arm": arm, "recipe": without_paths(asdict(recipe))}
         for row in read_rows(self.path):
-            if row | {"recipe": asdict(Recipe.from_dict(row["recipe"]))} == row | key:
+            row["recipe"] = asdict(Recipe.from_dict(row["recipe"]))  # with the defaults of any newer fields
+            if all(row[name] == value for name, value in key.items()):
                 return row
         training = Training(recipe)
         row = measure(training) | key

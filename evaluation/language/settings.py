@@ -60,7 +60,7 @@ def tricore_recipe(setting: Setting, text: str, validation_text: str | None, pre
     )
 
 
-def twin(recipe: Recipe, architecture: Architecture, vocab_size: int = _BYTES) -> Recipe:
+def twin(recipe: Recipe, architecture: Architecture) -> Recipe:
     """A peer of the same width and heads, brought closest in size by its MLP or, for Mamba2, by its depth."""
     ours = recipe.model
     shared = ("hidden_size", "num_hidden_layers", "num_heads", "head_dim", "tie_word_embeddings", "dropout")
@@ -71,7 +71,7 @@ def twin(recipe: Recipe, architecture: Architecture, vocab_size: int = _BYTES) -
         candidates = [peer.changed({"mlp_ratio": quarters / 4}) for quarters in range(8, 21)]
 
     def size(x: Recipe) -> int:
-        return count_parameters(x.model, x.context, vocab_size)
+        return count_parameters(x.model, x.context, _BYTES)
 
     wanted = size(recipe)
     return min(candidates, key=lambda x: abs(size(x) - wanted))

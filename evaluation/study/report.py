@@ -2,9 +2,8 @@
 
 from pathlib import Path
 from statistics import mean, median
-from string import Template
 
-from evaluation.markdown import duration, machines, size, table
+from evaluation.markdown import duration, fill_template, machines, size, table
 from evaluation.records import Row
 from evaluation.study import published
 from evaluation.study.arms import LABELS, arms_of
@@ -203,7 +202,8 @@ def _every_run(results: Results) -> str:
 def tracks_section(records: Path, folder: Path) -> str:
     results = Results(records)
     draw_overview(results, folder / "overview.png")
-    return Template(Path(__file__).with_name("template.md").read_text(encoding="utf-8")).substitute(
+    return fill_template(
+        Path(__file__).with_name("template.md"),
         seeds=", ".join(map(str, results.seeds)),
         machines=machines(results.rows),
         headline=_headline(results),

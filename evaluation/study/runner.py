@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from statistics import median
 
-from evaluation.records import Row, read_rows, write_rows
+from evaluation.records import Row, add_row, read_rows, thinned
 from evaluation.study import probes
 from evaluation.study.arms import arms_of, capacity_recipes, tricore_recipe
 from evaluation.sweep import EXTENSIONS, best_rate
@@ -73,12 +73,12 @@ class Study:
 
         training = Training(recipe)
         row = {"arm": arm, "smoke": self.smoke, **training.run(), "validation": training.evaluate(final=False)}
-        row["history"] = [[x["step"], x["loss"]] for x in row["history"][:: max(1, len(row["history"]) // 10)]]
+        row["history"] = [[x["step"], x["loss"]] for x in thinned(row["history"])]
         if recipe.model.architecture == "tricore" and isinstance(training.source, TaskSource):
             self._probe(row, training, training.source)
         training.accelerator.free_memory()
         self.rows.append(row)
-        write_rows(self.path, self.rows)
+        add_row(self.path, row)
         print(f"{recipe.track} {arm} seed {seed}: {row['metrics']['accuracy']:.2%} in {row['train_seconds']} s")
         return row
 

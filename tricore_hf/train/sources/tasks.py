@@ -35,10 +35,10 @@ class TaskSource(Source):
         self._block_key: tuple[Task, int, torch.device] | None = None
 
     def task_at(self, step: int) -> Task:
-        easier = len(self.stages) - 1
-        return self.stages[
-            easier and min(easier, int(easier * step / self.recipe.steps / self.recipe.curriculum_fraction))
-        ]
+        recipe, easier = self.recipe, len(self.recipe.curriculum)
+        if not easier:
+            return self.task
+        return self.stages[min(easier, int(easier * step / recipe.steps / recipe.curriculum_fraction))]
 
     def training_block(self, task: Task, index: int, count: int, device: torch.device) -> Samples:
         return task.sample(count, stream_seed(self.recipe.seed, "train", index), device)
@@ -97,10 +97,9 @@ class StoredTaskSource(TaskSource):
 def score_samples(predict: Predict, task: Task, samples: Samples) -> Metrics:
     """A model's scores on samples of a task, and the floor on the same samples."""
     ids, answers = samples["input_ids"], answers_of(samples)
-    losses, likeliest = predict(
-        {"input_ids": ids, "targets": shifted(ids if task.next_token_weight else samples["labels"])}
-    )
-    predictions = likeliest[shifted(samples["labels"]) != IGNORED_LABEL].view_as(answers)
+    targets = shifted(samples["labels"])
+    losses, likeliest = predict({"input_ids": ids, "targets": shifted(ids) if task.next_token_weight else targets})
+    predictions = likeliest[targets != IGNORED_LABEL].view_as(answers)
     metrics: Metrics = formulas.query_accuracy(predictions, answers)
     metrics["floor"] = formulas.query_accuracy(task.guess(ids), answers)["accuracy"]
     if "hot" in samples:
