@@ -14,6 +14,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from .backends_tricore import operators_for
 from .cache_tricore import layer_state_shapes
 from .configuration_tricore import TriCoreConfig
+from .lookback_tricore import Lookback
 from .ops_tricore import TORCH_OPERATORS
 
 SMALL_INIT_STD = 0.02
@@ -41,10 +42,16 @@ def orthogonal(rows: int, like: Tensor) -> Tensor:
     return nn.init.orthogonal_(matrix, gain=math.sqrt(max(matrix.shape)))
 
 
+def _swiglu(x: Tensor) -> Tensor:
+    gate, value = x.chunk(2, -1)
+    return functional.silu(gate) * value
+
+
 class MLP(nn.Module):
     def __init__(self, inputs: int, hidden: int, outputs: int, activation: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
-        self.up, self.activation, self.down = nn.Linear(inputs, hidden), activation, nn.Linear(hidden, outputs)
+        self.up = nn.Linear(inputs, 2 * hidden if activation is _swiglu else hidden)
+        self.activation, self.down = activation, nn.Linear(hidden, outputs)
 
     def forward(self, x: Tensor) -> Tensor:
         if torch.compiler.is_compiling() and self.training and torch.is_grad_enabled():
@@ -81,8 +88,10 @@ class TriCoreBlock(GradientCheckpointingLayer):
         self.out_proj = nn.Linear(heads * size, width, bias=False)
 
         self.mlp_norm = nn.LayerNorm(width)
-        self.mlp = MLP(width, 2 * width, width, functional.gelu)
+        hidden, activation = (3 * width // 2, _swiglu) if config.gated_mlp else (2 * width, functional.gelu)
+        self.mlp = MLP(width, hidden, width, activation)
         self.output_norm = nn.LayerNorm(width)
+        self.lookback = Lookback(config) if config.lookback else None
         self.init_own_weights()
 
     @torch.no_grad()
@@ -142,18 +151,22 @@ class TriCoreBlock(GradientCheckpointingLayer):
             events = torch.zeros(batch, length, dtype=torch.uint8, device=device)
 
         u = self.input_norm(hidden_states)
-        summary, surprise, h = operators.surprise_scan(
+        summary, surprise, last_h = operators.surprise_scan(
             self.surprise_proj(u).view(batch, length, 2, -1),
             self.base_decay.to(exact).sigmoid(),
             h,
             events,
             config.enable_surprise_gate,
         )
+        addressed = u
+        if self.lookback is not None:
+            summary, addressed, offset = self.lookback(u, summary, h, events)
+            gate_bias = offset if gate_bias is None else gate_bias + offset
         gates = self._gates(u, surprise, gate_bias)
         z = summary.to(hidden_states.dtype)
 
         if config.enable_fast_weight:
-            addresses = self.address_proj(u).view(batch, length, 4, *p.shape[1:])
+            addresses = self.address_proj(addressed).view(batch, length, 4, *p.shape[1:])
             write_keys, values, read_keys, p = operators.trace_scan(addresses, gates.trace, p, events)
             recalled, fast = operators.memory(
                 write_keys,
@@ -170,9 +183,10 @@ class TriCoreBlock(GradientCheckpointingLayer):
             z = z + self.out_proj(recalled.flatten(2))
 
         if config.enable_adaptive_loop:
-            z = torch.addcmul(z, surprise[..., None].to(z.dtype), self.mlp(self.mlp_norm(z)))
+            features = self.mlp_norm(z) + u if config.gated_mlp else self.mlp_norm(z)
+            z = torch.addcmul(z, surprise[..., None].to(z.dtype), self.mlp(features))
         update = functional.dropout(self.output_norm(z), config.dropout, self.training)
-        return hidden_states + update, h, fast, p, *gates
+        return hidden_states + update, last_h, fast, p, *gates
 
     def _gates(self, u: Tensor, surprise: Tensor, gate_bias: Tensor | None) -> Gates:
         config, exact = self.config, surprise.dtype

@@ -10,10 +10,11 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import Cache
 
-from .configuration_tricore import FORMAT_VERSION, TriCoreConfig, check_format_version
+from .configuration_tricore import TriCoreConfig, check_format_version
 
 _CHECKSUM_BASE = 0x2545F491  # odd, so that its powers never vanish modulo 2⁶⁴
 _FILE_KIND = "tricore-state"
+_FILE_VERSION = 1
 
 
 class LayerState(NamedTuple):
@@ -140,7 +141,7 @@ class TriCoreCache(Cache):
             tensors["checksum"] = self.checksum
         metadata = {
             "kind": _FILE_KIND,
-            "format_version": str(FORMAT_VERSION),
+            "format_version": str(_FILE_VERSION),
             "layers": str(len(self.states)),
             "seen_tokens": str(self.seen_tokens),
         }
@@ -155,7 +156,7 @@ class TriCoreCache(Cache):
                 metadata = file.metadata() or {}
                 if metadata.get("kind") != _FILE_KIND:
                     raise ValueError(f"{path} is not a saved TriCore state.")
-                check_format_version(int(metadata["format_version"]), f"The state file {path}")
+                check_format_version(int(metadata["format_version"]), f"The state file {path}", _FILE_VERSION)
                 # Cloned, because the library maps the file, which may be replaced while the state is in use.
                 tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
             states = [[tensors[f"{i}.{name}"] for name in LayerState._fields] for i in range(int(metadata["layers"]))]

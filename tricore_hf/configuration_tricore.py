@@ -8,7 +8,7 @@ from typing import Any
 from huggingface_hub.dataclasses import strict
 from transformers import PreTrainedConfig
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 ROLE_FIELDS = ("no_write_token_ids", "hold_trace_token_ids", "reset_trace_token_ids")
 # The three settings in which bedrock-tricore differs from the defaults below.
 REFERENCE_SETTINGS: dict[str, Any] = {"role_penalty": 8.0, "fast_decay_init": 4.5, "zero_init_offsets": False}
@@ -22,11 +22,10 @@ _AUTO_MAP = {
 _MINIMUM = {"vocab_size": 1, "hidden_size": 2, "num_hidden_layers": 1, "num_heads": 1, "head_dim": 1, "max_loops": 0}
 
 
-def check_format_version(version: int, what: str) -> None:
-    if version > FORMAT_VERSION:
+def check_format_version(version: int, what: str, newest: int = FORMAT_VERSION) -> None:
+    if version > newest:
         raise ValueError(
-            f"{what} has format version {version}, and this code reads versions up to {FORMAT_VERSION}. "
-            "Upgrade tricore_hf."
+            f"{what} has format version {version}, and this code reads versions up to {newest}. Upgrade tricore_hf."
         )
 
 
@@ -41,6 +40,8 @@ class TriCoreConfig(PreTrainedConfig):
         num_heads: Number of fast-weight matrices H in a block.
         head_dim: Their size d, independent of the width.
         max_loops: Number of re-reads K after the first read.
+        lookback: Whether the addresses, the gates and the readout also see the summary from before the token.
+        gated_mlp: Whether the readout MLP is a SwiGLU that also sees the block's input.
         dropout: The share of the embeddings and of each block's outputs that training drops.
         no_write_token_ids: Tokens that are not written to the memory.
         hold_trace_token_ids: Tokens that leave the key trace as it is.
@@ -72,6 +73,8 @@ class TriCoreConfig(PreTrainedConfig):
     num_heads: int = 4
     head_dim: int = 32
     max_loops: int = 2
+    lookback: bool = False
+    gated_mlp: bool = False
     dropout: float | int = 0.0
 
     no_write_token_ids: list[int] = field(default_factory=list)
@@ -102,6 +105,7 @@ class TriCoreConfig(PreTrainedConfig):
 
     def __post_init__(self, **kwargs: Any) -> None:
         check_format_version(self.format_version, "This TriCore checkpoint")
+        self.format_version = FORMAT_VERSION  # an older config may gain fields that older code would silently ignore
         # Transformers would record only the class that was saved, and the other Auto classes would then fail.
         super().__post_init__(**kwargs | {"auto_map": dict(_AUTO_MAP)})
 

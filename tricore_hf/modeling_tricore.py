@@ -28,6 +28,7 @@ from .inputs_tricore import (
     mark_pads_and_starts,
     pick_cache,
 )
+from .lookback_tricore import Lookback
 from .loss_tricore import next_token_loss
 from .ops_tricore import RESET_TRACE
 from .publishing_tricore import PublishesItsFolder
@@ -114,7 +115,7 @@ class TriCorePreTrainedModel(PublishesItsFolder, PreTrainedModel):
         elif isinstance(module, nn.LayerNorm):
             init.ones_(module.weight)
             init.zeros_(module.bias)
-        elif isinstance(module, TriCoreBlock | TokenRoles):
+        elif isinstance(module, TriCoreBlock | TokenRoles | Lookback):
             module.init_own_weights()  # after its children, whose defaults it overrides
 
     def resize_token_embeddings(self, new_num_tokens: int | None = None, *args: Any, **kwargs: Any) -> nn.Embedding:

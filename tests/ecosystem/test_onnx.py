@@ -5,7 +5,7 @@ import torch
 from transformers import GPT2Config, GPT2LMHeadModel
 
 from tests.ecosystem.helpers import make_text_model
-from tests.model.helpers import FLAGS, HOLD, RESET, assert_close, make_model, random_ids
+from tests.model.helpers import FLAGS, HOLD, RESET, TEXT_BLOCK, assert_close, make_model, random_ids
 from tricore_hf import export_onnx
 from tricore_hf.cli import main
 from tricore_hf.decoding import flatten
@@ -33,8 +33,12 @@ def assert_decodes_as(path, model, ids):
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"max_loops": 0, "num_hidden_layers": 1, "enable_delta_rule": False}, dict.fromkeys(FLAGS, False)],
-    ids=["two layers", "one read", "all ablations"],
+    [
+        {},
+        TEXT_BLOCK | {"max_loops": 0, "num_hidden_layers": 1, "enable_delta_rule": False},
+        dict.fromkeys(FLAGS, False),
+    ],
+    ids=["two layers", "the text block with one read", "all ablations"],
 )
 def test_decoding_in_onnxruntime_equals_torch_at_any_batch_size(settings, tmp_path):
     model = make_model(**settings)

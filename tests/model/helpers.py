@@ -20,6 +20,7 @@ ROLES = {"no_write_token_ids": [RESET, HOLD], "hold_trace_token_ids": [HOLD], "r
 NO_ROLES = {name: [] for name in ROLES}
 NEEDS_NO_IDS = NO_ROLES | {"use_token_gate_table": False}
 FLAGS = ["enable_surprise_gate", "enable_fast_weight", "enable_adaptive_loop", "enable_delta_rule"]
+TEXT_BLOCK = {"lookback": True, "gated_mlp": True}
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 1e-4}
 
 

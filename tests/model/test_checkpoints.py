@@ -4,7 +4,15 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
-from tests.model.helpers import FLAGS, NEEDS_NO_IDS, assert_same_output, make_model, random_ids, skip_if_unsupported
+from tests.model.helpers import (
+    FLAGS,
+    NEEDS_NO_IDS,
+    TEXT_BLOCK,
+    assert_same_output,
+    make_model,
+    random_ids,
+    skip_if_unsupported,
+)
 from tricore_hf import TriCoreConfig, TriCoreForCausalLM, TriCoreModel
 
 
@@ -24,6 +32,7 @@ def test_saving_and_loading_is_exact(device, dtype, tmp_path):
     "settings",
     [
         NEEDS_NO_IDS,
+        TEXT_BLOCK,
         {"use_token_gate_table": False},
         {"max_loops": 0},
         {"role_penalty": 8, "zero_init_offsets": False, "fast_decay_init": [2.5, 30]},
@@ -57,11 +66,11 @@ def test_what_a_checkpoint_holds(backbone, tmp_path, monkeypatch):
     model(random_ids(1, 2))
     model.save_pretrained(tmp_path)
     code = ["backends", "block", "cache", "configuration", "generation", "inputs", "loss", "modeling", "ops"]
-    code += ["publishing"]
+    code += ["lookback", "publishing"]
     files = {"config.json", "model.safetensors", *(f"{name}_tricore.py" for name in code)}
     assert {path.name for path in tmp_path.iterdir()} - {"generation_config.json"} == files
     text = (tmp_path / "config.json").read_text()
-    assert json.loads(text)["format_version"] == 1
+    assert json.loads(text)["format_version"] == 2
     auto_classes = {"AutoConfig", "AutoModel", "AutoModelForCausalLM", "AutoModelForSequenceClassification"}
     assert json.loads(text)["auto_map"].keys() == auto_classes
     assert "numba" not in text
@@ -76,6 +85,6 @@ def test_roles_given_when_loading_take_effect(tmp_path):
 def test_a_newer_format_is_refused(tmp_path):
     make_model().save_pretrained(tmp_path)
     path = tmp_path / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
-    with pytest.raises(ValueError, match=r"format version 2.*Upgrade"):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 3}))
+    with pytest.raises(ValueError, match=r"format version 3.*Upgrade"):
         AutoModelForCausalLM.from_pretrained(tmp_path)

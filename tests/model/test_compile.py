@@ -2,7 +2,16 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounter
 
-from tests.model.helpers import VOCAB, assert_close, assert_equal, cache_after, gradients, make_model, random_ids
+from tests.model.helpers import (
+    TEXT_BLOCK,
+    VOCAB,
+    assert_close,
+    assert_equal,
+    cache_after,
+    gradients,
+    make_model,
+    random_ids,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -10,8 +19,8 @@ def _no_earlier_graphs():
     torch.compiler.reset()  # a graph keeps the backend that it was traced with
 
 
-def assert_compiled_equals_eager(device, compiler):
-    model, ids = make_model(device, torch.float32, num_hidden_layers=1).train(), random_ids(2, 3, device)
+def assert_compiled_equals_eager(device, compiler, **settings):
+    model, ids = make_model(device, torch.float32, num_hidden_layers=1, **settings).train(), random_ids(2, 3, device)
     mask, positions = (torch.tensor(x, device=device) for x in ([[0, 1, 1], [1, 1, 1]], [[0, 0, 1], [0, 1, 0]]))
 
     def results(function):
@@ -29,7 +38,7 @@ def test_one_graph_equals_eager_with_gradients(device):
 
 
 def test_inductor_equals_eager_with_gradients():
-    assert_compiled_equals_eager("cuda" if torch.cuda.is_available() else "cpu", "inductor")
+    assert_compiled_equals_eager("cuda" if torch.cuda.is_available() else "cpu", "inductor", **TEXT_BLOCK)
 
 
 @torch.no_grad()

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.model.helpers import VOCAB, assert_close, cache_after, make_model, random_ids
+from tests.model.helpers import TEXT_BLOCK, VOCAB, assert_close, cache_after, make_model, random_ids
 from tricore_hf import TriCoreStream, decoding
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -29,7 +29,8 @@ def compilations(monkeypatch):
 @pytest.mark.parametrize("batch", [1, 3])
 @pytest.mark.parametrize("where", DEVICES)
 def test_the_compiled_step_equals_one_pass_and_follows_the_weights(where, batch):
-    model, ids = make_model(where, torch.float32, tie_word_embeddings=batch > 1), random_ids(batch, 30, where)
+    settings = TEXT_BLOCK | {"tie_word_embeddings": True} if batch > 1 else {}
+    model, ids = make_model(where, torch.float32, **settings), random_ids(batch, 30, where)
     stream = TriCoreStream(model, compile=True)
     start = feed_singly(stream, ids[:, :10])
     branch = stream.cache.detach()

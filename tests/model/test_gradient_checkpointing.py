@@ -1,6 +1,6 @@
 import pytest
 
-from tests.model.helpers import FLAGS, assert_close, gradients, make_backend_model, make_model, random_ids
+from tests.model.helpers import FLAGS, TEXT_BLOCK, assert_close, gradients, make_backend_model, make_model, random_ids
 from tricore_hf import TriCoreCache
 
 both_modes = pytest.mark.parametrize("reentrant", [False, True])
@@ -31,7 +31,7 @@ def test_gradients_flow_through_a_carried_state(device, reentrant):
 
 
 @both_modes
-@pytest.mark.parametrize("settings", [{}, *({flag: False} for flag in FLAGS)], ids=str)
+@pytest.mark.parametrize("settings", [{}, TEXT_BLOCK, *({flag: False} for flag in FLAGS)], ids=str)
 def test_the_same_gradients_with_pads_and_a_penalty_on_the_gates(reentrant, settings):
     model, ids = make_model(**settings), random_ids(2, 8)
 

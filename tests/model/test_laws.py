@@ -13,6 +13,7 @@ from tests.model.helpers import (
     HOLD,
     NO_ROLES,
     RESET,
+    TEXT_BLOCK,
     VOCAB,
     assert_close,
     assert_equal,
@@ -67,8 +68,9 @@ def some_state(model):
     return cache_after(model, torch.tensor([[3, 4, 5, 6, 7]])).states[0]
 
 
-def test_law_1_the_state_is_exactly_three_tensors():
-    model, ids = make_model(), random_ids(3, 9, lowest=2)
+@pytest.mark.parametrize("settings", [{}, TEXT_BLOCK], ids=str)
+def test_law_1_the_state_is_exactly_three_tensors(settings):
+    model, ids = make_model(**settings), random_ids(3, 9, lowest=2)
     states = cache_after(model, ids[:, :5]).states
     assert [[x.shape for x in state] for state in states] == [[(3, 10), (3, 2, 5, 5), (3, 2, 5)]] * 2
     expected = model(ids).logits[:, 5:]
@@ -87,7 +89,9 @@ def test_law_2_the_state_size_does_not_depend_on_the_length():
 
 
 @pytest.mark.parametrize("training", [False, True])
-@pytest.mark.parametrize("settings", [{}, NO_ROLES, {"role_penalty": 8}, *({flag: False} for flag in FLAGS)], ids=str)
+@pytest.mark.parametrize(
+    "settings", [{}, NO_ROLES, TEXT_BLOCK, {"role_penalty": 8}, *({flag: False} for flag in FLAGS)], ids=str
+)
 def test_law_3_no_token_changes_an_earlier_output(settings, training):
     model, ids = make_model(**settings).train(training), random_ids(1, 70)
     logits = model(ids).logits

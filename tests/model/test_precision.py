@@ -7,6 +7,7 @@ from tests.kernels.cases import relative_error
 from tests.model.helpers import (
     HOLD,
     RESET,
+    TEXT_BLOCK,
     assert_equal,
     cache_after,
     gradients,
@@ -30,9 +31,10 @@ def flat(tensors):
 
 @half_dtypes
 @pytest.mark.parametrize("autocast", [False, True], ids=["cast", "autocast"])
-def test_half_precision_follows_fp32_in_logits_and_gradients(device, dtype, autocast):
+@pytest.mark.parametrize("settings", [{}, TEXT_BLOCK], ids=["plain", "text block"])
+def test_half_precision_follows_fp32_in_logits_and_gradients(device, dtype, autocast, settings):
     skip_if_unsupported(device, dtype)
-    half = make_model(device, dtype, num_hidden_layers=1, head_dim=16)
+    half = make_model(device, dtype, num_hidden_layers=1, head_dim=16, **settings)
     exact = copy.deepcopy(half).float()
     model = exact if autocast else half
     # A closed gate on an empty trace, and reads from an empty memory, are where a plain normalisation gives NaN.

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import torch
 
-from tests.model.helpers import assert_close, assert_equal, cache_after, make_model, random_ids, run_script
+from tests.model.helpers import TEXT_BLOCK, assert_close, assert_equal, cache_after, make_model, random_ids, run_script
 from tricore_hf import TriCoreForCausalLM
 
 
@@ -20,7 +20,7 @@ def publish(checkpoint, home):
 def run_on_a_checkpoint(script, folder):
     torch.manual_seed(0)
     # Without the table, the roles are a buffer of a module that has no parameters, which loading is apt to skip.
-    model, ids = make_model(use_token_gate_table=False), random_ids(2, 12)
+    model, ids = make_model(use_token_gate_table=False, **TEXT_BLOCK), random_ids(2, 12)
     model.save_pretrained(folder / "folder")
     publish(folder / "folder", folder / "home")
     cache_after(model, ids[:, :4]).save(folder / "state.safetensors")

@@ -13,6 +13,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from tests.conftest import HAS_GPU
+from tests.model.helpers import TEXT_BLOCK
 from tricore_hf.train.loop import Training
 from tricore_hf.train.recipe import Recipe
 from tricore_hf.train.record import read_record
@@ -31,14 +32,14 @@ FLAGS = ["enable_surprise_gate", "enable_fast_weight", "enable_adaptive_loop", "
 RECIPES = {
     "default": BASE,
     **{flag: BASE.changed({flag: False}) for flag in FLAGS},
-    "no_hops": BASE.changed({"max_loops": 0}),
+    "text_block": BASE.changed(TEXT_BLOCK | {"max_loops": 0}),
     "accumulating": BASE.changed(gradient_accumulation_steps=2, gradient_checkpointing=True),
     "gpt2": BASE.changed({"architecture": "gpt2"}),
     "curriculum": BASE.changed(curriculum=[{"variables": 2, "queries": 2}]),
     "fsdp": BASE.changed(gradient_accumulation_steps=2),
     "fsdp_gpt2": BASE.changed({"architecture": "gpt2"}),
     "fsdp_no_memory": BASE.changed({"enable_fast_weight": False}),
-    "fsdp_tied_no_hops": BASE.changed({"tie_word_embeddings": True, "max_loops": 0, "num_hidden_layers": 2}),
+    "fsdp_text_block": BASE.changed(TEXT_BLOCK | {"tie_word_embeddings": True, "max_loops": 0, "num_hidden_layers": 2}),
 }
 MUON = dict.fromkeys(("muon", "fsdp_muon"), BASE.changed(optimizer="muon"))
 

@@ -181,9 +181,9 @@ def test_changed_data_is_refused_and_moved_data_is_not(stopped, train, text_file
 
 
 def test_a_truncated_or_newer_checkpoint_is_refused(stopped, train):
-    whole, newer = stopped.read_bytes(), header(stopped) | {"format_version": 2}
+    whole, newer = stopped.read_bytes(), header(stopped) | {"format_version": 3}
     save_file({}, stopped, {"tricore_training": json.dumps(newer)})
-    with pytest.raises(SystemExit, match="format version 2"):
+    with pytest.raises(SystemExit, match="format version 3"):
         train("--resume")
     stopped.write_bytes(whole[:-100])
     with pytest.raises(SystemExit, match="truncated or damaged"):

@@ -58,6 +58,8 @@ class ModelRecipe:
         enable_fast_weight: Ablation flag for the memory.
         enable_adaptive_loop: Ablation flag for the re-reads and the readout MLP.
         enable_delta_rule: Ablation flag; false makes the write Hebbian.
+        lookback: Whether TriCore's addresses, gates and readout also see the summary from before the token.
+        gated_mlp: Whether TriCore's readout MLP is a SwiGLU that also sees the block's input.
     """
 
     architecture: Architecture = "tricore"
@@ -83,6 +85,8 @@ class ModelRecipe:
     enable_fast_weight: bool = True
     enable_adaptive_loop: bool = True
     enable_delta_rule: bool = True
+    lookback: bool = False
+    gated_mlp: bool = False
 
     def __post_init__(self) -> None:
         _require_at_least(1, self, "hidden_size", "num_hidden_layers", "num_heads", "mlp_ratio")

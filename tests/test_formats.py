@@ -1,7 +1,8 @@
-"""Files of format version 1 keep loading and keep their meaning, and damaged ones are refused.
+"""Files of every format version keep loading and keep their meaning, and damaged ones are refused.
 
-The fixture is never regenerated: a change that breaks these tests needs a new format version. It holds a model with
-random weights, its state after the first `READ` ids, and its logits for all the ids, computed in fp64.
+The fixtures are never regenerated: a change that breaks these tests needs a new format version. Each holds a model with
+random weights, its state after the first `READ` ids, and its logits for all the ids, computed in fp64. Its `run` folder
+holds a training checkpoint after two of four steps on `TEXT`, and the weights that the run ended with.
 """
 
 import json
@@ -15,10 +16,14 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
+from tests.train.conftest import TEXT
 from tricore_hf import TriCoreCache
 from tricore_hf.cli import main
+from tricore_hf.configuration_tricore import FORMAT_VERSION
+from tricore_hf.train.loop import Training
 
-FIXTURE = Path(__file__).parent / "fixtures" / "format_v1"
+FIXTURES = [Path(__file__).parent / "fixtures" / f"format_v{n}" for n in range(1, FORMAT_VERSION + 1)]
+FIXTURE = FIXTURES[0]
 READ = 7
 
 
@@ -48,19 +53,39 @@ def truncate(path, share):
 
 
 @torch.no_grad()
-def test_the_checkpoint_and_the_state_give_the_stored_logits():
-    model, report = AutoModelForCausalLM.from_pretrained(FIXTURE, output_loading_info=True)
+@pytest.mark.parametrize("fixture", FIXTURES, ids=lambda x: x.name)
+def test_the_checkpoint_and_the_state_give_the_stored_logits(fixture):
+    model, report = AutoModelForCausalLM.from_pretrained(fixture, output_loading_info=True)
     assert not any(report.values())
-    stored = load_file(FIXTURE / "expected.safetensors")
+    stored = load_file(fixture / "expected.safetensors")
     ids, logits = stored["input_ids"], stored["logits"]
     torch.testing.assert_close(model(ids).logits, logits, atol=1e-4, rtol=1e-4)
 
-    cache = TriCoreCache.load(FIXTURE / "state.safetensors")
+    cache = TriCoreCache.load(fixture / "state.safetensors")
     continued = model(ids[:, READ:], past_key_values=cache.detach()).logits
     torch.testing.assert_close(continued, logits[:, READ:], atol=1e-4, rtol=1e-4)
     # generate also compares the state's checksum with the ids.
     generated = model.generate(ids, past_key_values=cache, max_new_tokens=1)
     assert generated[:, -1].tolist() == logits[:, -1].argmax(-1).tolist()
+
+
+@pytest.mark.parametrize("fixture", FIXTURES, ids=lambda x: x.name)
+def test_a_stopped_run_goes_on_to_the_stored_weights(fixture, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("text.txt").write_text(TEXT, encoding="utf-8")
+    Path("run").mkdir()
+    shutil.copy(fixture / "run" / "checkpoint.safetensors", "run")
+    steps, take_step = [], Training.step
+    monkeypatch.setattr(Training, "step", lambda training, index: steps.append(index) or take_step(training, index))
+    main(["train", "--config", str(fixture / "run" / "recipe.yaml"), "--resume"])
+    assert steps == [2, 3]
+    expected = load_file(fixture / "run" / "final.safetensors")
+    torch.testing.assert_close(load_file("run/model.safetensors"), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_an_older_checkpoint_is_saved_in_the_newest_format(tmp_path):
+    AutoModelForCausalLM.from_pretrained(FIXTURE, lookback=True).save_pretrained(tmp_path)
+    assert json.loads((tmp_path / "config.json").read_text())["format_version"] == FORMAT_VERSION
 
 
 @pytest.mark.parametrize("share", [0, 0.1, 0.999])
@@ -83,11 +108,11 @@ def test_a_missing_tensor_is_not_replaced_by_a_random_one(folder):
 
 def test_a_newer_format_is_refused(folder):
     config = json.loads((FIXTURE / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"format_version": 2}))
+    (folder / "config.json").write_text(json.dumps(config | {"format_version": 99}))
     with safe_open(FIXTURE / "state.safetensors", "pt") as file:
-        metadata = file.metadata() | {"format_version": "2"}
+        metadata = file.metadata() | {"format_version": "99"}
     save_file(load_file(FIXTURE / "state.safetensors"), folder / "state.safetensors", metadata)
-    cause = "format version 2.*Upgrade tricore_hf"
+    cause = "format version 99.*Upgrade tricore_hf"
     assert_generate_refuses(folder, cause)
     with pytest.raises(ValueError, match=cause):
         AutoModelForCausalLM.from_pretrained(folder)
