@@ -6,7 +6,7 @@ PINNED_VERSION := $(shell sed -n "s/^transformers==//p" constraints.txt)
 COMMON_TESTS := $(addprefix .venv/sources/transformers-,5.17.0 $(PINNED_VERSION))
 
 PYTEST := -m pytest -q -n 2 --dist loadfile
-FACING_TRANSFORMERS := tests/model tests/ecosystem tests/hub tests/test_format_v1.py tests/test_docs.py tests/train/test_commands.py tests/train/test_peers.py
+FACING_TRANSFORMERS := tests/model tests/ecosystem tests/hub tests/test_formats.py tests/test_docs.py tests/train/test_commands.py tests/train/test_peers.py
 
 .PHONY: demo test lint
 

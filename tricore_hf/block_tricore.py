@@ -14,8 +14,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from .backends_tricore import operators_for
 from .cache_tricore import layer_state_shapes
 from .configuration_tricore import TriCoreConfig
-from .lookback_tricore import Lookback
-from .ops_tricore import TORCH_OPERATORS
+from .ops_tricore import START, TORCH_OPERATORS
 
 SMALL_INIT_STD = 0.02
 
@@ -42,16 +41,13 @@ def orthogonal(rows: int, like: Tensor) -> Tensor:
     return nn.init.orthogonal_(matrix, gain=math.sqrt(max(matrix.shape)))
 
 
-def _swiglu(x: Tensor) -> Tensor:
-    gate, value = x.chunk(2, -1)
-    return functional.silu(gate) * value
-
-
 class MLP(nn.Module):
-    def __init__(self, inputs: int, hidden: int, outputs: int, activation: Callable[[Tensor], Tensor]) -> None:
+    def __init__(
+        self, inputs: int, hidden: int, outputs: int, activation: Callable[[Tensor], Tensor], gated: bool = False
+    ) -> None:
         super().__init__()
-        self.up = nn.Linear(inputs, 2 * hidden if activation is _swiglu else hidden)
-        self.activation, self.down = activation, nn.Linear(hidden, outputs)
+        self.activation, self.gated = activation, gated
+        self.up, self.down = nn.Linear(inputs, 2 * hidden if gated else hidden), nn.Linear(hidden, outputs)
 
     def forward(self, x: Tensor) -> Tensor:
         if torch.compiler.is_compiling() and self.training and torch.is_grad_enabled():
@@ -60,7 +56,48 @@ class MLP(nn.Module):
         return self._finish(self.up(x))
 
     def _finish(self, hidden: Tensor) -> Tensor:
+        if self.gated:
+            gate, value = hidden.chunk(2, -1)
+            return self.down(self.activation(gate) * value)
         return self.down(self.activation(hidden))
+
+
+class Lookback(nn.Module):
+    """Uses h from before each token in place of a short convolution, which would need a state of its own."""
+
+    def __init__(self, config: TriCoreConfig) -> None:
+        super().__init__()
+        self.delay = nn.Parameter(torch.empty(config.hidden_size))
+        self.address_mix = nn.Parameter(torch.empty(config.hidden_size))
+        self.gate_proj = nn.Linear(config.hidden_size, 2 * config.num_heads, bias=False)
+        self.init_own_weights()
+
+    @torch.no_grad()
+    def init_own_weights(self) -> None:
+        # The newest token dominates h. Delayed channels give the readout the earlier ones apart from it.
+        init.copy_(self.delay, torch.arange(len(self.delay)) % 2 == 0)
+        init.ones_(self.address_mix)
+        init.zeros_(self.gate_proj.weight)
+
+    def forward(self, u: Tensor, summary: Tensor, first: Tensor, events: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """
+        Args:
+            u: The block's normed input [B, T, D].
+            summary: h after each token [B, T, D].
+            first: h before the first token [B, D].
+            events: As in `ops_tricore`. A pad repeats h, so only the document starts matter here.
+
+        Returns:
+            What the readout starts from and what the addresses are made of, each [B, T, D], and an offset for the
+            logits of the write and trace gates [B, T, H, 2].
+        """
+        before = torch.cat([first[:, None], summary[:, :-1]], 1) * ((events & START) == 0)[..., None]
+        context = functional.layer_norm(before, before.shape[-1:]).to(u.dtype)
+        return (
+            summary.lerp(before, self.delay.to(summary.dtype)),
+            torch.addcmul(u, self.address_mix, context),
+            self.gate_proj(context).unflatten(-1, (-1, 2)),
+        )
 
 
 class TriCoreBlock(GradientCheckpointingLayer):
@@ -88,8 +125,8 @@ class TriCoreBlock(GradientCheckpointingLayer):
         self.out_proj = nn.Linear(heads * size, width, bias=False)
 
         self.mlp_norm = nn.LayerNorm(width)
-        hidden, activation = (3 * width // 2, _swiglu) if config.gated_mlp else (2 * width, functional.gelu)
-        self.mlp = MLP(width, hidden, width, activation)
+        hidden, activation = (3 * width // 2, functional.silu) if config.gated_mlp else (2 * width, functional.gelu)
+        self.mlp = MLP(width, hidden, width, activation, config.gated_mlp)
         self.output_norm = nn.LayerNorm(width)
         self.lookback = Lookback(config) if config.lookback else None
         self.init_own_weights()

@@ -16,7 +16,7 @@ from transformers.modeling_outputs import (
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.utils import can_return_tuple
 
-from .block_tricore import SMALL_INIT_STD, Gates, TriCoreBlock, init_linear, orthogonal
+from .block_tricore import SMALL_INIT_STD, Gates, Lookback, TriCoreBlock, init_linear, orthogonal
 from .cache_tricore import TriCoreCache
 from .configuration_tricore import ROLE_FIELDS, TriCoreConfig
 from .generation_tricore import TriCoreGenerationMixin
@@ -28,7 +28,6 @@ from .inputs_tricore import (
     mark_pads_and_starts,
     pick_cache,
 )
-from .lookback_tricore import Lookback
 from .loss_tricore import next_token_loss
 from .ops_tricore import RESET_TRACE
 from .publishing_tricore import PublishesItsFolder

@@ -66,7 +66,7 @@ def test_what_a_checkpoint_holds(backbone, tmp_path, monkeypatch):
     model(random_ids(1, 2))
     model.save_pretrained(tmp_path)
     code = ["backends", "block", "cache", "configuration", "generation", "inputs", "loss", "modeling", "ops"]
-    code += ["lookback", "publishing"]
+    code += ["publishing"]
     files = {"config.json", "model.safetensors", *(f"{name}_tricore.py" for name in code)}
     assert {path.name for path in tmp_path.iterdir()} - {"generation_config.json"} == files
     text = (tmp_path / "config.json").read_text()
