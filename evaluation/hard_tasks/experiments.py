@@ -5,7 +5,7 @@ from evaluation.study.arms import SEEDS
 from tricore_hf.train.recipe import Recipe
 
 WITHOUT_ROLES = ("two_hop", "four_hop", "infix", "mutation")
-MQAR_HEAD_SIZES = (64, 90, 128)
+MQAR_HEAD_SIZES = {64: SEEDS[:3], 90: SEEDS[:1], 128: SEEDS[:1]}
 
 
 def experiments() -> dict[str, tuple[Recipe, tuple[int, ...]]]:
@@ -14,6 +14,6 @@ def experiments() -> dict[str, tuple[Recipe, tuple[int, ...]]]:
     return {
         **found,
         "sixteen_hop": (read_recipe("sixteen_hop"), SEEDS[:3]),
-        **{f"mqar_{size}": (mqar.changed({"head_dim": size}), SEEDS[:1]) for size in MQAR_HEAD_SIZES},
+        **{f"mqar_{size}": (mqar.changed({"head_dim": size}), seeds) for size, seeds in MQAR_HEAD_SIZES.items()},
         "mqar_long": (read_recipe("mqar_long").changed(mixed_precision="bf16"), SEEDS[:1]),
     }

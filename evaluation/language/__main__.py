@@ -45,9 +45,8 @@ def main(
     for arm in arms or known:
         for seed in seeds or [42]:
             study.run(arm, seed)
-    for arm in arms or known:
-        if timing and arm != "half":  # whose steps are TriCore's
-            study.time(arm)
+    if timing:
+        study.time([arm for arm in arms or known if arm != "half"])  # whose steps are TriCore's
     print(f"Wrote {write_report(output_dir)}")
 
 

@@ -15,7 +15,8 @@ _STYLES: dict[str, dict[str, Any]] = {
     "gpt2": {"color": "#777777"},
     "mamba2": {"color": "#E69F00"},
     "gated_deltanet": {"color": "#009E73"},
-    "no_hops": {"color": "#56B4E9", "linestyle": "--"},
+    "hops": {"color": "#56B4E9", "linestyle": "--"},
+    "reference_block": {"color": "#D55E00", "linestyle": "--"},
     "half": {"color": "#CC79A7", "linestyle": ":"},
 }
 

@@ -64,8 +64,8 @@ def _findings(comparison: Comparison) -> str:
     arms, sentences = comparison.arms, []
     if "tricore" in arms and (peers := [against("tricore", peer) for peer in PEERS if peer in arms]):
         sentences.append(f"In bits a byte, TriCore is {', '.join(peers)}.")
-    if {"tricore", "no_hops"} <= set(arms):
-        sentences.append(f"Without its extra hops it is {against('no_hops', 'tricore')} with them.")
+    if {"tricore", "hops"} <= set(arms):
+        sentences.append(f"With two extra hops it is {against('hops', 'tricore')} without them.")
     if {"half", "gpt2"} <= set(arms):
         sentences.append(f"On half the tokens it is {against('half', 'gpt2')} on all of them.")
     return " ".join(sentences)

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
-from evaluation.language.settings import LABELS, SETTINGS
+from evaluation.language.settings import LABELS, PEERS, SETTINGS, arm_recipe, tricore_recipe
 from evaluation.records import Row, read_rows
+from tricore_hf.train.recipe import Recipe
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,17 @@ class Comparison:
         return timings[-1]["step_seconds"] if timings else None
 
 
+def _current(rows: list[Row]) -> Comparison:
+    """Without the records of a TriCore that its arm no longer stands for, as after a change to the recipe."""
+    base = tricore_recipe(SETTINGS[rows[0]["setting"]][rows[0]["size"]], "any.txt", None)
+    models = {arm: arm_recipe(base, arm).model for arm in LABELS if arm not in PEERS}
+    return Comparison(
+        [x for x in rows if x["arm"] in PEERS or Recipe.from_dict(x["recipe"]).model == models.get(x["arm"])]
+    )
+
+
 def comparisons(records: Path) -> list[Comparison]:
     groups: dict[tuple[object, ...], list[Row]] = {}
     for row in sorted(read_rows(records / "language.jsonl"), key=lambda row: list(SETTINGS).index(row["setting"])):
         groups.setdefault((row["setting"], row["size"], row["smoke"], row["corpus"]), []).append(row)
-    return [x for x in map(Comparison, groups.values()) if x.arms]
+    return [x for x in map(_current, groups.values()) if x.arms]

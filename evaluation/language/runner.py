@@ -1,13 +1,12 @@
 """Sweeps, trains and times the arms of one setting on one corpus."""
 
 import math
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
+from itertools import cycle
 from pathlib import Path
-from statistics import median
 from typing import Any, cast
 
 import torch
@@ -15,6 +14,7 @@ import torch
 from evaluation.language.settings import SETTINGS, SWEPT, Precision, Size, arm_recipe, tricore_recipe
 from evaluation.records import Row, add_row, read_rows
 from evaluation.sweep import EXTENSIONS, best_rate
+from evaluation.timing import Call, default_device, time_together
 from tricore_hf.cards import without_paths
 from tricore_hf.train.loop import Training
 from tricore_hf.train.recipe import Recipe
@@ -26,7 +26,7 @@ CONTEXT_FACTORS = (1, 2, 4, 8, 16, 32)
 LONGEST_WINDOWS = 16  # how many windows of the longest context each length's tokens would fill
 TUNING_TOKENS = 65536
 SMOKE: dict[str, Any] = {"steps": 8, "batch_size": 2, "context": 16, "validation_max_tokens": 1024, "evaluations": 2}
-_WARM_UP_STEPS, _TIMED_STEPS = 5, 20
+_TIMED_SECONDS, _TIMED_ROUNDS, _WARM_UP_STEPS = 10.0, 10, 4
 
 
 class LanguageStudy:
@@ -61,7 +61,7 @@ class LanguageStudy:
             self.setting.sweep_factor,
             0 if self.labels["smoke"] else EXTENSIONS,
         )
-        return arm_recipe(self.base, arm).changed(learning_rate=best)
+        return (recipe if arm == swept else arm_recipe(self.base, arm)).changed(learning_rate=best)
 
     def _tuning_loss(self, arm: str, recipe: Recipe) -> float:
         """A shorter run, scored on the end of the training text. It never reads the text that is reported on."""
@@ -74,27 +74,40 @@ class LanguageStudy:
         )
         return self._once("sweep", arm, short, _train_unless_it_diverges)["metrics"]["loss"] or math.inf
 
-    def time(self, arm: str) -> Row:
-        """Apart from the runs, which may have shared the machine."""
-        return self._once("timing", arm, arm_recipe(self.base, arm), _time_steps)
+    def time(self, arms: Sequence[str]) -> None:
+        """Apart from the runs, which may have shared the machine. If one of `arms` has no time, all take turns."""
+        recipes = {arm: arm_recipe(self.base, arm) for arm in arms}
+        keys = {arm: self._key("timing", arm, recipe) for arm, recipe in recipes.items()}
+        if all(map(self._recorded, keys.values())):
+            return
+        steps, device = {arm: _next_step(Training(recipe)) for arm, recipe in recipes.items()}, default_device()
+        seconds, rounds = (0.0, 1) if self.labels["smoke"] else (_TIMED_SECONDS, _TIMED_ROUNDS)
+        machine = {"hardware": hardware(device), "versions": versions()}
+        for arm, times in time_together(steps, device, seconds, _WARM_UP_STEPS, rounds).items():
+            add_row(self.path, keys[arm] | machine | {"step_seconds": times["median"]})
+            print(f"timing {arm}: {times['median']:.4f} s a step", flush=True)
 
-    def _once(self, stage: str, arm: str, recipe: Recipe, measure: Callable[[Training], Row]) -> Row:
-        key: Row = self.labels | {"stage": stage, "arm": arm, "recipe": without_paths(asdict(recipe))}
+    def _key(self, stage: str, arm: str, recipe: Recipe) -> Row:
+        return self.labels | {"stage": stage, "arm": arm, "recipe": without_paths(asdict(recipe))}
+
+    def _recorded(self, key: Row) -> Row | None:
         for row in read_rows(self.path):
             row["recipe"] = asdict(Recipe.from_dict(row["recipe"]))  # with the defaults of any newer fields
             if all(row[name] == value for name, value in key.items()):
                 return row
+        return None
+
+    def _once(self, stage: str, arm: str, recipe: Recipe, measure: Callable[[Training], Row]) -> Row:
+        key = self._key(stage, arm, recipe)
+        if row := self._recorded(key):
+            return row
         training = Training(recipe)
         row = measure(training) | key
         training.accelerator.free_memory()
         row["history"] = [x for x in row.get("history", ()) if "validation" in x]
         add_row(self.path, row)
-        result = (
-            f"loss {row['metrics']['loss'] or math.inf:.4f}"
-            if "metrics" in row
-            else f"{row['step_seconds']:.4f} s a step"
-        )
-        print(f"{stage} {arm}, rate {recipe.learning_rate}, seed {recipe.seed}: {result}", flush=True)
+        loss = row["metrics"]["loss"] or math.inf
+        print(f"{stage} {arm}, rate {recipe.learning_rate}, seed {recipe.seed}: loss {loss:.4f}", flush=True)
         return row
 
 
@@ -122,11 +135,6 @@ def _train_and_read_longer(training: Training, best_step: bool) -> Row:
     return row
 
 
-def _time_steps(training: Training) -> Row:
-    seconds = []
-    for step in range(_WARM_UP_STEPS + _TIMED_STEPS):
-        started = time.perf_counter()
-        training.step(step % training.recipe.steps).item()
-        seconds.append(time.perf_counter() - started)
-    machine = {"hardware": hardware(training.accelerator.device), "versions": versions()}
-    return machine | {"step_seconds": median(seconds[_WARM_UP_STEPS:])}
+def _next_step(training: Training) -> Call:
+    steps = cycle(range(training.recipe.steps))
+    return lambda: training.step(next(steps))

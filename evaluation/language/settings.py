@@ -12,7 +12,10 @@ Size = Literal["cpu", "full"]
 Precision = Literal["no", "bf16"]
 PEERS = ("gpt2", "mamba2", "gated_deltanet")
 LABELS = ARCHITECTURE_NAMES | {
-    "no_hops": "TriCore, max_loops=0",
+    "hops": "TriCore, max_loops=2",
+    "reference_block": "TriCore, no lookback or gated MLP",
+    "no_lookback": "TriCore, no lookback",
+    "plain_mlp": "TriCore, no gated MLP",
     "half": "TriCore, half the steps",
     "plain_init": "TriCore, untied, with default start and gain",
     "adamw": "TriCore, AdamW alone",
@@ -33,8 +36,11 @@ class Setting:
     reports_best_step: bool = False  # as nanoGPT does where a run overfits
 
 
-_ARMS = ("tricore", *PEERS, "no_hops")
-_NANOGPT_CPU = Setting("text_cpu", (*_ARMS, "plain_init", "adamw"), sweep_centre=0.006, sweep_factor=2.0)
+_ARMS = ("tricore", *PEERS, "hops")
+_BOOKS_ARMS = (*_ARMS, "reference_block", "no_lookback", "plain_mlp", "half")
+_NANOGPT_CPU = Setting(
+    "text_cpu", (*_ARMS, "reference_block", "plain_init", "adamw"), sweep_centre=0.006, sweep_factor=2.0
+)
 _NANOGPT_GPU_MODEL = {"hidden_size": 384, "num_hidden_layers": 5, "num_heads": 6, "dropout": 0.2}
 # The slowest arm takes up to 20 minutes on one core.
 _CPU_BUDGET = {"context": 256, "batch_size": 8, "steps": 2560, "validation_max_tokens": 2**19}
@@ -47,8 +53,8 @@ SETTINGS: dict[str, dict[Size, Setting]] = {
         "cpu": Setting("text_cpu", _ARMS, {"dropout": 0.1}, _CPU_BUDGET, sweep_fraction=0.125, sweep_centre=0.009),
     },
     "books": {
-        "full": Setting("text_gpu", (*_ARMS, "half")),
-        "cpu": Setting("text_cpu", (*_ARMS, "half"), {}, _CPU_BUDGET, sweep_fraction=0.125, sweep_centre=0.009),
+        "full": Setting("text_gpu", _BOOKS_ARMS),
+        "cpu": Setting("text_cpu", _BOOKS_ARMS, {}, _CPU_BUDGET, sweep_fraction=0.125, sweep_centre=0.009),
     },
 }
 
@@ -83,7 +89,10 @@ def arm_recipe(base: Recipe, arm: str) -> Recipe:
         return twin(base, cast(Architecture, arm)).changed(compile=arm == "gated_deltanet" and base.context > 64)
     return {
         "tricore": base,
-        "no_hops": base.changed({"max_loops": 0}),
+        "hops": base.changed({"max_loops": 2}),
+        "reference_block": base.changed({"lookback": False, "gated_mlp": False}),
+        "no_lookback": base.changed({"lookback": False}),
+        "plain_mlp": base.changed({"gated_mlp": False}),
         "half": base.changed(steps=base.steps // 2),
         "plain_init": base.changed({"text_init": False, "tie_word_embeddings": False, "gate_gain": 8.0}),
         "adamw": base.changed(optimizer="adamw"),

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from itertools import groupby
 
 import pytest
 
@@ -42,7 +43,6 @@ def test_rates_are_chosen_away_from_the_reported_text_and_no_run_is_repeated(tmp
     (text := tmp_path / "book.txt").write_text(TEXT + "Z" * 500, encoding="utf-8")  # Z is only in the last 10%
     trainings = []
     monkeypatch.setattr(runner, "Training", lambda recipe: trainings.append(Training(recipe)) or trainings[-1])
-    monkeypatch.setattr(runner, "_TIMED_STEPS", 1)
     settings = {"output_dir": tmp_path / "new", "arms": ["tricore", "half"], "size": "cpu", "smoke": True}
     language.main("books", str(text), **settings)
 
@@ -61,6 +61,26 @@ def test_rates_are_chosen_away_from_the_reported_text_and_no_run_is_repeated(tmp
     trainings.clear()
     language.main("books", str(text), **settings)
     assert [training.recipe.steps for training in trainings] == [half["recipe"]["steps"]]
+
+
+def test_arms_are_timed_in_turns_and_again_when_one_is_new(tmp_path, monkeypatch):
+    (text := tmp_path / "book.txt").write_text(TEXT, encoding="utf-8")
+    stepped = []
+    monkeypatch.setattr(Training, "step", lambda training, _: stepped.append(training.recipe.model.max_loops))
+    study = runner.LanguageStudy(path := tmp_path / "rows.jsonl", "books", "cpu", str(text), None, "bf16", True)
+    study.time(["tricore"])
+    stepped.clear()
+    study.time(["tricore", "hops"])
+    study.time(["hops"])
+    assert [hops for hops, _ in groupby(stepped)] == [0, 2, 0, 2]
+    assert [row["arm"] for row in read_rows(path)] == ["tricore", "tricore", "hops"]
+
+
+def test_runs_of_an_outdated_model_are_not_reported(tmp_path):
+    run = comparisons(RESULTS)[0].runs("tricore")[0]
+    outdated = run | {"recipe": run["recipe"] | {"seed": 1, "model": run["recipe"]["model"] | {"lookback": False}}}
+    write_rows(tmp_path / "language.jsonl", [run, outdated, run | {"arm": "renamed"}])
+    assert [x.rows for x in comparisons(tmp_path)] == [[run]]
 
 
 @pytest.mark.parametrize(("lowest_at", "found"), [(1.0, 1.0), (0.25, 0.25), (4.0, 4.0), (100.0, 8.0)])

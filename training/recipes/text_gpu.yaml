@@ -4,6 +4,9 @@ model:
   hidden_size: 256
   num_hidden_layers: 4
   num_heads: 4
+  max_loops: 0
+  lookback: true
+  gated_mlp: true
   tie_word_embeddings: true
   text_init: true
   gate_gain: 1.0

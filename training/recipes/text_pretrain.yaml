@@ -9,6 +9,9 @@ model:
   hidden_size: 768
   num_hidden_layers: 12
   num_heads: 12
+  max_loops: 0
+  lookback: true
+  gated_mlp: true
   tie_word_embeddings: true
   text_init: true
   gate_gain: 1.0

@@ -33,6 +33,7 @@ _MQAR_MODEL = {
     "gate_gain": 1.0,
     "trace_gate_init": 3.0,
     "readout_init": 64.0,
+    "lookback": True,  # by which the write gate tells the pairs from the filler
 }
 TRACKS = {
     "two_hop": Track(Chains(hops=2, chains=6, gap=16, tier_size=20), hidden_size=128, steps=500),
@@ -44,7 +45,7 @@ TRACKS = {
     "four_hop": Track(Chains(hops=4, tier_size=19), hidden_size=128, steps=500, max_loops=3),
     "mutation": Track(Mutation(), hidden_size=64, steps=400),
     "eight_hop": Track(Chains(hops=8, tier_size=16), hidden_size=256, steps=700, max_loops=7, learning_rate=1e-3),
-    "mqar": Track(Mqar(), 192, steps=1200, max_loops=0, learning_rate=1e-2, batch_size=16, tricore=_MQAR_MODEL),
+    "mqar": Track(Mqar(), 192, steps=1600, max_loops=0, learning_rate=4e-3, batch_size=16, tricore=_MQAR_MODEL),
 }
 
 
