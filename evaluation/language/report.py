@@ -75,9 +75,9 @@ def _sweeps(found: list[Comparison]) -> str:
     rows = []
     for comparison in found:
         for arm in SWEPT:
-            if runs := {x["recipe"]["learning_rate"]: x for x in comparison.of("sweep", arm)}:
-                losses = ", ".join(f"{rate}: {_loss(runs[rate])}" for rate in sorted(runs))
-                rows.append([comparison.title, LABELS[arm], next(iter(runs.values()))["recipe"]["steps"], losses])
+            if runs := comparison.sweep(arm):
+                losses = ", ".join(f"{run['recipe']['learning_rate']}: {_loss(run)}" for run in runs)
+                rows.append([comparison.title, LABELS[arm], runs[0]["recipe"]["steps"], losses])
     return table(["Setting", "Model", "Steps", "Rate: loss"], rows)
 
 

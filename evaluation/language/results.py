@@ -19,8 +19,21 @@ class Comparison:
         return [row for row in self.rows if (row["stage"], row["arm"]) == (stage, arm)]
 
     def runs(self, arm: str) -> list[Row]:
-        """The latest run of each seed."""
-        return list({row["recipe"]["seed"]: row for row in self.of("run", arm)}.values())
+        """A run for each seed."""
+        return self._like_the_latest("run", arm, "seed")
+
+    def sweep(self, arm: str) -> list[Row]:
+        """A run for each rate, from the lowest."""
+        rows = self._like_the_latest("sweep", arm, "learning_rate")
+        return sorted(rows, key=lambda row: row["recipe"]["learning_rate"])
+
+    def _like_the_latest(self, stage: str, arm: str, varied: str) -> list[Row]:
+        """Runs at an earlier rate, length or precision must not be mixed in."""
+        rows = self.of(stage, arm)
+        others = [Recipe.from_dict(row["recipe"]).changed(**{varied: 1}) for row in rows]
+        return list(
+            {x["recipe"][varied]: x for x, rest in zip(rows, others, strict=True) if rest == others[-1]}.values()
+        )
 
     @property
     def arms(self) -> list[str]:

@@ -44,6 +44,8 @@ _NANOGPT_CPU = Setting(
 _NANOGPT_GPU_MODEL = {"hidden_size": 384, "num_hidden_layers": 5, "num_heads": 6, "dropout": 0.2}
 # The slowest arm takes up to 20 minutes on one core.
 _CPU_BUDGET = {"context": 256, "batch_size": 8, "steps": 2560, "validation_max_tokens": 2**19}
+# Short sweeps favour rates that are too high for the whole run, so the books get a longer and finer one.
+_CLOSE_SWEEP: dict[str, Any] = {"sweep_fraction": 0.5, "sweep_factor": 2.0}
 SETTINGS: dict[str, dict[Size, Setting]] = {
     "nanogpt_cpu": {"full": _NANOGPT_CPU, "cpu": _NANOGPT_CPU},
     "nanogpt_gpu": {
@@ -53,8 +55,8 @@ SETTINGS: dict[str, dict[Size, Setting]] = {
         "cpu": Setting("text_cpu", _ARMS, {"dropout": 0.1}, _CPU_BUDGET, sweep_fraction=0.125, sweep_centre=0.009),
     },
     "books": {
-        "full": Setting("text_gpu", _BOOKS_ARMS),
-        "cpu": Setting("text_cpu", _BOOKS_ARMS, {}, _CPU_BUDGET, sweep_fraction=0.125, sweep_centre=0.009),
+        "full": Setting("text_gpu", _BOOKS_ARMS, **_CLOSE_SWEEP),
+        "cpu": Setting("text_cpu", _BOOKS_ARMS, {}, _CPU_BUDGET, sweep_centre=0.006, **_CLOSE_SWEEP),
     },
 }
 

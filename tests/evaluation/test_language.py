@@ -47,7 +47,7 @@ def test_rates_are_chosen_away_from_the_reported_text_and_no_run_is_repeated(tmp
     language.main("books", str(text), **settings)
 
     *sweep, run, half, timing = rows = read_rows(path := tmp_path / "new" / "language.jsonl")
-    assert [x["recipe"]["learning_rate"] for x in sweep] == [0.003, 0.009, 0.027]
+    assert [x["recipe"]["learning_rate"] for x in sweep] == [0.003, 0.006, 0.012]
     best = min(sweep, key=lambda x: x["metrics"]["loss"])["recipe"]["learning_rate"]
     assert run["recipe"] == half["recipe"] | {"steps": 2 * half["recipe"]["steps"], "learning_rate": best}
     sees_z = [any(ord("Z") in x.read()["id"] for x in training.source.splits.values()) for training in trainings]
@@ -81,6 +81,16 @@ def test_runs_of_an_outdated_model_are_not_reported(tmp_path):
     outdated = run | {"recipe": run["recipe"] | {"seed": 1, "model": run["recipe"]["model"] | {"lookback": False}}}
     write_rows(tmp_path / "language.jsonl", [run, outdated, run | {"arm": "renamed"}])
     assert [x.rows for x in comparisons(tmp_path)] == [[run]]
+
+
+def test_runs_at_an_earlier_rate_and_shorter_sweeps_are_not_mixed_in(tmp_path):
+    committed = comparisons(RESULTS)[0]
+    run, sweep = committed.runs("tricore")[0], committed.sweep("tricore")
+    earlier_run = run | {"recipe": run["recipe"] | {"seed": 1, "learning_rate": 0.5}}
+    shorter = sweep[0] | {"recipe": sweep[0]["recipe"] | {"steps": 9, "learning_rate": 0.5}}
+    write_rows(tmp_path / "language.jsonl", [shorter, earlier_run, *reversed(sweep), run])
+    (found,) = comparisons(tmp_path)
+    assert (found.runs("tricore"), found.sweep("tricore")) == ([run], sweep)
 
 
 @pytest.mark.parametrize(("lowest_at", "found"), [(1.0, 1.0), (0.25, 0.25), (4.0, 4.0), (100.0, 8.0)])

@@ -34,6 +34,7 @@ _MQAR_MODEL = {
     "trace_gate_init": 3.0,
     "readout_init": 64.0,
     "lookback": True,  # by which the write gate tells the pairs from the filler
+    "dropout": 0.3,  # or the training rows are soon too easy to teach it that
 }
 TRACKS = {
     "two_hop": Track(Chains(hops=2, chains=6, gap=16, tier_size=20), hidden_size=128, steps=500),
