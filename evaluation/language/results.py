@@ -11,7 +11,7 @@ from tricore_hf.train.recipe import Recipe
 
 @dataclass(frozen=True)
 class Comparison:
-    """The records of one setting, at one size and on one corpus."""
+    """The records of one setting, at one size and precision, and on one corpus."""
 
     rows: list[Row]
 
@@ -28,9 +28,9 @@ class Comparison:
         return sorted(rows, key=lambda row: row["recipe"]["learning_rate"])
 
     def _like_the_latest(self, stage: str, arm: str, varied: str) -> list[Row]:
-        """Runs at an earlier rate, length or precision must not be mixed in."""
+        """Runs at an earlier rate or length must not be mixed in."""
         rows = self.of(stage, arm)
-        others = [Recipe.from_dict(row["recipe"]).changed(**{varied: 1}) for row in rows]
+        others = [Recipe.from_dict(row["recipe"]).changed(None, **{varied: 1}) for row in rows]
         return list(
             {x["recipe"][varied]: x for x, rest in zip(rows, others, strict=True) if rest == others[-1]}.values()
         )
@@ -51,7 +51,8 @@ class Comparison:
     @property
     def title(self) -> str:
         row, reduced = self.first, ", reduced for a CPU" if self.is_reduced else ""
-        return f"{row['setting']}{reduced}{', smoke runs' if row['smoke'] else ''}"
+        precision = ", in fp32" if row["recipe"]["mixed_precision"] == "no" else ""
+        return f"{row['setting']}{reduced}{precision}{', smoke runs' if row['smoke'] else ''}"
 
     def mean(self, arm: str, metric: str) -> float:
         return fmean(row["metrics"][metric] for row in self.runs(arm))
@@ -73,5 +74,6 @@ def _current(rows: list[Row]) -> Comparison:
 def comparisons(records: Path) -> list[Comparison]:
     groups: dict[tuple[object, ...], list[Row]] = {}
     for row in sorted(read_rows(records / "language.jsonl"), key=lambda row: list(SETTINGS).index(row["setting"])):
-        groups.setdefault((row["setting"], row["size"], row["smoke"], row["corpus"]), []).append(row)
+        key = (row["setting"], row["size"], row["smoke"], row["corpus"], row["recipe"]["mixed_precision"])
+        groups.setdefault(key, []).append(row)
     return [x for x in map(_current, groups.values()) if x.arms]

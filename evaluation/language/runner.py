@@ -14,7 +14,7 @@ import torch
 from evaluation.language.settings import SETTINGS, SWEPT, Precision, Size, arm_recipe, tricore_recipe
 from evaluation.records import Row, add_row, read_rows
 from evaluation.sweep import EXTENSIONS, best_rate
-from evaluation.timing import Call, default_device, time_together
+from evaluation.timing import Call, time_together
 from tricore_hf.cards import without_paths
 from tricore_hf.train.loop import Training
 from tricore_hf.train.recipe import Recipe
@@ -80,7 +80,8 @@ class LanguageStudy:
         keys = {arm: self._key("timing", arm, recipe) for arm, recipe in recipes.items()}
         if all(map(self._recorded, keys.values())):
             return
-        steps, device = {arm: _next_step(Training(recipe)) for arm, recipe in recipes.items()}, default_device()
+        trainings = {arm: Training(recipe) for arm, recipe in recipes.items()}
+        steps, device = {arm: _next_step(x) for arm, x in trainings.items()}, trainings[arms[0]].accelerator.device
         seconds, rounds = (0.0, 1) if self.labels["smoke"] else (_TIMED_SECONDS, _TIMED_ROUNDS)
         machine = {"hardware": hardware(device), "versions": versions()}
         for arm, times in time_together(steps, device, seconds, _WARM_UP_STEPS, rounds).items():

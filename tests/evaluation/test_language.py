@@ -93,6 +93,13 @@ def test_runs_at_an_earlier_rate_and_shorter_sweeps_are_not_mixed_in(tmp_path):
     assert (found.runs("tricore"), found.sweep("tricore")) == ([run], sweep)
 
 
+def test_each_precision_has_a_table_of_its_own(tmp_path):
+    run = comparisons(RESULTS)[0].runs("tricore")[0]
+    exact = run | {"recipe": run["recipe"] | {"mixed_precision": "no"}}
+    write_rows(tmp_path / "language.jsonl", [run, exact])
+    assert {x.title: x.rows for x in comparisons(tmp_path)} == {"nanogpt_cpu": [run], "nanogpt_cpu, in fp32": [exact]}
+
+
 @pytest.mark.parametrize(("lowest_at", "found"), [(1.0, 1.0), (0.25, 0.25), (4.0, 4.0), (100.0, 8.0)])
 def test_a_sweep_grows_where_an_end_is_best(lowest_at, found):
     assert best_rate(lambda rate: abs(rate - lowest_at), centre=1.0, factor=2.0) == found
