@@ -29,11 +29,11 @@ class Comparison:
 
     def _like_the_latest(self, stage: str, arm: str, varied: str) -> list[Row]:
         """Runs at an earlier rate or length must not be mixed in."""
-        rows = self.of(stage, arm)
-        others = [Recipe.from_dict(row["recipe"]).changed(None, **{varied: 1}) for row in rows]
-        return list(
-            {x["recipe"][varied]: x for x, rest in zip(rows, others, strict=True) if rest == others[-1]}.values()
-        )
+        if not (rows := self.of(stage, arm)):
+            return []
+        latest = Recipe.from_dict(rows[-1]["recipe"])
+        alike = (x for x in rows if Recipe.from_dict(x["recipe"] | {varied: getattr(latest, varied)}) == latest)
+        return list({x["recipe"][varied]: x for x in alike}.values())
 
     @property
     def arms(self) -> list[str]:
