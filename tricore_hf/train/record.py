@@ -1,7 +1,11 @@
 """The run record: what was trained, on what, and how it scored."""
 
 import json
+import os
 import platform
+import subprocess
+import tomllib
+from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
@@ -15,6 +19,33 @@ from tricore_hf.cache_tricore import layer_state_shapes
 RECORD_NAME = "run.json"
 CHECKPOINT_NAME = "checkpoint.safetensors"
 Record = dict[str, Any]
+_CHECKOUT = Path(__file__).resolve().parents[2]
+# What can change a result. A study adds to its own records as it goes, and that must not mark the later ones.
+_CODE = ("tricore_hf", "training", "evaluation", "pyproject.toml", ":(exclude)evaluation/results")
+
+
+def commit() -> str | None:
+    """The commit of this package's checkout, ending in -dirty if the code differs from it. None outside a checkout.
+
+    TRICORE_COMMIT overrides it, for a copy of the tree that has no .git.
+    """
+    return os.environ.get("TRICORE_COMMIT") or _commit_of(_CHECKOUT)
+
+
+@cache  # the code that runs is the code that was imported, whatever is committed later
+def _commit_of(root: Path) -> str | None:
+    def git(*arguments: str) -> str:
+        # Named outright, or git would search the folders above, and find a project that holds the environment.
+        command = ["git", "--no-optional-locks", f"--git-dir={root / '.git'}", f"--work-tree={root}", *arguments]
+        return subprocess.check_output(command, cwd=root, text=True, errors="replace", stderr=subprocess.DEVNULL)
+
+    try:
+        if tomllib.loads(git("show", "HEAD:pyproject.toml"))["project"]["name"] != "tricore-hf":
+            return None
+        is_dirty = bool(git("status", "--porcelain", "--untracked-files=normal", "--", *_CODE))
+        return git("rev-parse", "--short=12", "HEAD").strip() + "-dirty" * is_dirty
+    except (OSError, subprocess.CalledProcessError, tomllib.TOMLDecodeError, KeyError):
+        return None
 
 
 def versions(*more_packages: str) -> dict[str, str]:
