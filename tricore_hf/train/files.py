@@ -1,9 +1,10 @@
-"""Writes that either finish or leave what was there."""
+"""Writes that either finish or leave what was there, and that replace nobody else's files."""
 
+import hashlib
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -33,7 +34,54 @@ def staging(folder: Path, seal: str | None = None) -> Iterator[Path]:
                 (folder / seal).unlink(missing_ok=True)
             for file in files:
                 file.replace(folder / file.name)
+    except FileExistsError:
+        raise
     except Exception as error:
         if isinstance(error, OSError | SafetensorError) or type(error) is Exception:  # the last is `tokenizers`'
             raise OSError(f"Could not write to {folder}, where nothing was lost: {error}") from error
         raise
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _receipt(path: Path, command: str) -> Path:
+    """Holds the digest of what a command last wrote to a path. It lies in the cache, and not among the user's files."""
+    from huggingface_hub import constants
+
+    name = hashlib.sha256(os.fsencode(f"{command} {path.parent.resolve() / path.name}")).hexdigest()
+    return Path(constants.HF_ASSETS_CACHE, "tricore", "outputs", name)
+
+
+def check_output(path: str | Path, command: str, overwrite: bool = False) -> Path:
+    """Raise unless the path is free, holds just what this command last wrote there, or may be overwritten."""
+    path = Path(path).expanduser()
+    if not path.exists():
+        return path
+    if not path.is_file():
+        raise FileExistsError(f"{path} is a folder or a device. Name a file with --output.")
+    if overwrite or not path.stat().st_size:
+        return path
+    receipt = _receipt(path, command)
+    if not (receipt.is_file() and receipt.read_text(encoding="ascii") == file_digest(path)):
+        raise FileExistsError(
+            f"{path} already exists, and is not as `tricore {command}` wrote it. "
+            "Choose another --output, or add --overwrite to replace it."
+        )
+    return path
+
+
+@contextmanager
+def output_file(path: str | Path, command: str, overwrite: bool = False) -> Iterator[Path]:
+    """A scratch path for a command's output. That file, and any written beside it, move in if `check_output` agrees."""
+    path = check_output(path, command, overwrite)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with staging(path.parent) as scratch:
+        yield scratch / path.name
+        written = {check_output(path.parent / x.name, command, overwrite): file_digest(x) for x in scratch.iterdir()}
+    with suppress(OSError):  # without a cache to write to, repeating the command needs --overwrite
+        for file, digest in written.items():
+            (receipt := _receipt(file, command)).parent.mkdir(parents=True, exist_ok=True)
+            receipt.write_text(digest, encoding="ascii")
