@@ -1,0 +1,62 @@
+"""A digest of a model's weights, which ties scores, cards and saved states to the weights that made them."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+from transformers.integrations.accelerate import load_offloaded_parameter
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+
+_HEAD = "lm_head.weight"
+
+
+def weights_digest(model: nn.Module, precision: torch.dtype = torch.float32) -> str:
+    """The SHA-256 of the names, shapes and values of a model's weights, with the values rounded to `precision`.
+
+    The device, offloading and a cast that keeps the values, such as bf16 to fp32, do not change it. A cast that rounds
+    them does, and so does a peft adapter. A backbone has a digest of its own, whatever head it came with. Pass the
+    model without a DDP or `torch.compile` wrapper, and under FSDP call this on every process.
+    """
+
+    def whole(name: str, tensor: Tensor) -> Tensor:
+        if tensor.is_meta:
+            return load_offloaded_parameter(model, name)
+        return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+    return _digest(((name, whole(name, x)) for name, x in model.state_dict().items()), precision)
+
+
+def folder_digest(folder: str | os.PathLike[str]) -> str:
+    """`weights_digest` of the model that `save_pretrained` wrote to this folder, read one tensor at a time."""
+    folder = Path(folder)
+
+    def tensors() -> Iterator[tuple[str, Tensor]]:
+        names = {SAFE_WEIGHTS_NAME}
+        if not (folder / SAFE_WEIGHTS_NAME).is_file() and (folder / SAFE_WEIGHTS_INDEX_NAME).is_file():
+            names = set(json.loads((folder / SAFE_WEIGHTS_INDEX_NAME).read_bytes())["weight_map"].values())
+        for name in names:
+            with safe_open(folder / name, "pt") as file:
+                yield from ((key, file.get_tensor(key)) for key in file.keys())  # noqa: SIM118
+
+    try:
+        return _digest(tensors(), torch.float32)
+    except (SafetensorError, json.JSONDecodeError, KeyError) as error:
+        raise ValueError(f"The weights in {folder} are truncated or damaged: {error}") from error
+
+
+def _digest(tensors: Iterable[tuple[str, Tensor]], precision: torch.dtype) -> str:
+    parts = {}
+    for name, tensor in tensors:
+        values = tensor.detach().cpu()
+        if values.is_floating_point():
+            values = values.float().to(precision)
+        content = values.flatten().contiguous().view(torch.uint8).numpy().data if values.numel() else b""
+        parts[name] = [list(values.shape), hashlib.sha256(content).hexdigest()]
+    if list(parts.values()).count(parts.get(_HEAD, [])) > 1:  # a tied head, which files may leave out
+        del parts[_HEAD]
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
