@@ -8,7 +8,7 @@ from evaluation.language.results import comparisons
 from evaluation.records import RESULTS, ROOT, Row, read_rows
 from evaluation.study.results import Results
 from tricore_hf.cards import model_card
-from tricore_hf.commands.common import run_command
+from tricore_hf.commands.parser import run_command
 
 
 def _runs(records: Path) -> Iterator[tuple[str, Row, Row | None]]:

@@ -9,7 +9,7 @@ import torch
 
 from evaluation.markdown import table
 from tricore_hf import TriCoreConfig, TriCoreForCausalLM, TriCoreStream
-from tricore_hf.commands.common import run_command
+from tricore_hf.commands.parser import run_command
 from tricore_hf.decoding import flatten
 from tricore_hf.train.record import hardware
 

@@ -1,7 +1,7 @@
 """The project's own recipes, read as `tricore train` reads them."""
 
 from evaluation.records import ROOT
-from tricore_hf.commands.common import Parser
+from tricore_hf.commands.parser import Parser
 from tricore_hf.commands.train import parse
 from tricore_hf.train.recipe import Recipe
 

@@ -1,5 +1,4 @@
 import os
-import sys
 import tempfile
 
 import pytest
@@ -43,11 +42,4 @@ def pytest_configure(config):
     """Keep what the libraries cache out of the user's home, and keep them off the network."""
     home = tempfile.TemporaryDirectory()
     config.add_cleanup(home.cleanup)
-    os.environ |= {"HF_HOME": home.name, "HF_HUB_OFFLINE": "1"}
-
-
-@pytest.fixture(autouse=True)
-def _fresh_accelerator_state():
-    yield
-    if state := sys.modules.get("accelerate.state"):
-        state.AcceleratorState._reset_state(reset_partial_state=True)
+    os.environ |= {"HF_HOME": home.name, "HF_HUB_OFFLINE": "1", "TRICORE_CACHE": os.path.join(home.name, "tricore")}

@@ -5,8 +5,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging
 
 from tricore_hf import TriCoreStream
-from tricore_hf.data.programs import Mutation
-from tricore_hf.data.task import answers_of
+from tricore_hf.data.tasks.programs import Mutation
+from tricore_hf.data.tasks.task import answers_of
 from tricore_hf.loss_tricore import IGNORED_LABEL
 from tricore_hf.train.recipe import Recipe, RunOptions
 from tricore_hf.train.run import train
@@ -36,7 +36,7 @@ def main() -> None:
         print(f"RET {alias} = {answer:<3}({'right' if answer == expected else f'wrong, it is {expected}'})")
 
     samples = Mutation().held_out("test")
-    cuts = (samples["labels"][0] != IGNORED_LABEL).nonzero().flatten().tolist()
+    cuts = ((samples["targets"][0] != IGNORED_LABEL).nonzero().flatten() + 1).tolist()
     generated = torch.stack([model.generate(samples["input_ids"][:, :cut])[:, -1] for cut in cuts], 1)
     stream = TriCoreStream(model)
     stream.feed(prompt.input_ids)

@@ -1,31 +1,46 @@
 """TriCore for Hugging Face Transformers. Importing this package registers it with the Auto classes."""
 
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
+import importlib
+import os
+import sys
+from typing import Any
 
-from tricore_hf.block_tricore import TriCoreBlock
-from tricore_hf.cache_tricore import TriCoreCache
-from tricore_hf.configuration_tricore import TriCoreConfig
-from tricore_hf.modeling_tricore import TriCoreForCausalLM, TriCoreForSequenceClassification, TriCoreModel
-from tricore_hf.onnx import export_onnx
-from tricore_hf.reference import from_reference
-from tricore_hf.roles import discover_roles
-from tricore_hf.streaming import TriCoreStream
+__version__ = "0.2.0"
 
-__version__ = "0.1.0"
-__all__ = [
-    "TriCoreBlock",
-    "TriCoreCache",
-    "TriCoreConfig",
-    "TriCoreForCausalLM",
-    "TriCoreForSequenceClassification",
-    "TriCoreModel",
-    "TriCoreStream",
-    "discover_roles",
-    "export_onnx",
-    "from_reference",
-]
+# Each public name's module, which is imported when the name is first used.
+_HOMES = {
+    "TriCoreBlock": "block_tricore",
+    "TriCoreCache": "cache_tricore",
+    "TriCoreConfig": "configuration_tricore",
+    "TriCoreForCausalLM": "modeling_tricore",
+    "TriCoreForSequenceClassification": "modeling_tricore",
+    "TriCoreModel": "modeling_tricore",
+    "TriCoreStream": "streaming",
+    "discover_roles": "roles",
+    "export_onnx": "onnx",
+    "from_reference": "reference",
+    "pretrained_path": "pretrained",
+}
+__all__ = list(_HOMES)
 
-AutoConfig.register(TriCoreConfig.model_type, TriCoreConfig, exist_ok=True)
-AutoModel.register(TriCoreConfig, TriCoreModel, exist_ok=True)
-AutoModelForCausalLM.register(TriCoreConfig, TriCoreForCausalLM, exist_ok=True)
-AutoModelForSequenceClassification.register(TriCoreConfig, TriCoreForSequenceClassification, exist_ok=True)
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *_HOMES]
+
+
+def _is_the_command() -> bool:
+    """Whether this process is `tricore` or `python -m tricore_hf`, for which Python imports this file first."""
+    if sys.argv[:1] == ["-m"]:
+        return sys.orig_argv[-len(sys.argv)] == __name__
+    return bool(sys.argv) and os.path.basename(sys.argv[0]) in ("tricore", "tricore.exe")
+
+
+# torch takes seconds to import, and the command answers `--help` and a mistyped option without it.
+if not _is_the_command():
+    importlib.import_module(f"{__name__}.auto")

@@ -10,11 +10,12 @@ from typing import Any
 import yaml
 from huggingface_hub import EvalResult, ModelCard, ModelCardData
 
-from tricore_hf.data.task import Task
+from tricore_hf.data.tasks.task import Task
+from tricore_hf.data.tasks.tracks import get_task
 from tricore_hf.data.tokenizers import task_tokenizer
-from tricore_hf.data.tracks import get_task
 from tricore_hf.loss_tricore import IGNORED_LABEL
 from tricore_hf.publishing_tricore import CARD_NAME
+from tricore_hf.train.presets import options_of
 from tricore_hf.train.recipe import Recipe
 from tricore_hf.train.record import Record
 from tricore_hf.train.sources.tasks import longest_row
@@ -134,14 +135,7 @@ def code_span(text: str) -> str:
 def _train_command(recipe: Recipe, output_dir: str) -> str:
     """The options in which the recipe differs from the command's defaults."""
 
-    def options(x: Recipe) -> dict[str, Any]:
-        values: dict[str, Any] = asdict(x) | {"mixed_precision": x.mixed_precision or "no"}
-        return {f"model.{name}": value for name, value in values.pop("model").items()} | values
-
-    data = "track" if recipe.track else "text"
-    base = Recipe.for_track(recipe.track, recipe.model.architecture) if recipe.track else Recipe(text=recipe.text)
-    defaults = options(base.changed({"architecture": "tricore"}))
-    changes = {data: defaults[data]} | {name: x for name, x in options(recipe).items() if x != defaults[name]}
+    changes = options_of(recipe)
     words = [f"--{name}={shlex.quote(x if isinstance(x, str) else json.dumps(x))}" for name, x in changes.items()]
     return " ".join(["tricore train", *words, f"--output_dir={output_dir}"])
 
@@ -149,9 +143,9 @@ def _train_command(recipe: Recipe, output_dir: str) -> str:
 def _program_example(task: Task) -> dict[str, Any]:
     """A test program, cut at its first query."""
     samples, tokenizer = task.held_out("test"), task_tokenizer(task)
-    ids, labels = samples["input_ids"][0].tolist(), samples["labels"][0].tolist()
-    cut = next(i for i, label in enumerate(labels) if label != IGNORED_LABEL)
-    return {"prompt": tokenizer.decode(ids[:cut]), "answer": tokenizer.decode([labels[cut]]), "new_tokens": 1}
+    ids, targets = samples["input_ids"][0].tolist(), samples["targets"][0].tolist()
+    cut = next(i for i, target in enumerate(targets) if target != IGNORED_LABEL)
+    return {"prompt": tokenizer.decode(ids[: cut + 1]), "answer": tokenizer.decode([targets[cut]]), "new_tokens": 1}
 
 
 def _text_example(recipe: Recipe) -> dict[str, Any]:

@@ -2,12 +2,12 @@
 
 import argparse
 import importlib
+import os
 import sys
 from collections.abc import Sequence
 
-from transformers.utils import logging
-
-from tricore_hf.commands.common import Parser, errors_as_messages, run_command
+from tricore_hf import __version__
+from tricore_hf.commands.parser import Parser, errors_as_messages, run_command
 
 COMMANDS = {
     "train": "train a model on a track or on text",
@@ -22,12 +22,13 @@ COMMANDS = {
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="tricore", description="Train and run TriCore models.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, summary in COMMANDS.items():
         commands.add_parser(name, help=summary, add_help=False)
     arguments = sys.argv[1:] if arguments is None else arguments
     name = parser.parse_args(arguments[:1]).command
-    logging.disable_progress_bar()
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # Transformers would draw one for every model it loads
     # A command's module has either `main`, which parses for itself, or `run`, whose signature gives its options.
     command, program = importlib.import_module(f"tricore_hf.commands.{name}"), f"tricore {name}"
     if hasattr(command, "main"):

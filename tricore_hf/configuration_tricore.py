@@ -8,6 +8,8 @@ from typing import Any
 from huggingface_hub.dataclasses import strict
 from transformers import PreTrainedConfig
 
+from .settings_tricore import TriCoreSettings
+
 FORMAT_VERSION = 2
 ROLE_FIELDS = ("no_write_token_ids", "hold_trace_token_ids", "reset_trace_token_ids")
 # The three settings in which bedrock-tricore differs from the defaults below.
@@ -30,37 +32,14 @@ def check_format_version(version: int, what: str, newest: int = FORMAT_VERSION) 
 
 
 @strict
-class TriCoreConfig(PreTrainedConfig):
-    """The shape, token roles, initialisation and ablations of a TriCore model.
+class TriCoreConfig(PreTrainedConfig, TriCoreSettings):
+    """A TriCore model's vocabulary and token roles, beside the settings of `TriCoreSettings`.
 
     Args:
-        vocab_size: Number of token ids.
-        hidden_size: The width D.
-        num_hidden_layers: Number of blocks.
-        num_heads: Number of fast-weight matrices H in a block.
-        head_dim: Their size d, independent of the width.
-        max_loops: Number of re-reads K after the first read.
-        lookback: Whether the addresses, the gates and the readout also see the summary from before the token.
-        gated_mlp: Whether the readout MLP is a SwiGLU that also sees the block's input.
-        dropout: The share of the embeddings and of each block's outputs that training drops.
+        vocab_size: The number of token ids.
         no_write_token_ids: Tokens that are not written to the memory.
         hold_trace_token_ids: Tokens that leave the key trace as it is.
         reset_trace_token_ids: Tokens after which the key trace is zeroed.
-        role_penalty: What a role subtracts from its gate's logit. None closes the gate exactly.
-        use_token_gate_table: Whether each token id has learned gate offsets, shared by all layers.
-        gate_gain: What the learned gate offsets are multiplied by. A smaller gain makes the gates learn more slowly.
-        fast_decay_init: Initial logit of the memory's decay, as one value or one per head. 30 means no decay.
-        zero_init_offsets: Whether the query, key, value, hop and gate offsets start at zero or at random.
-        trace_gate_init: Initial logit of the trace gate. At 3, each token is first stored under the one before it.
-        readout_init: How many times larger than usual the projection of what the memory recalls starts.
-        orthogonal_init: Whether the embeddings and the address projection start orthogonal. Tokens then have addresses
-            that hardly overlap, if vocab_size ≤ hidden_size ≤ head_dim.
-        text_init: Whether to start with small embeddings and block outputs, as tied embeddings need, and with summaries
-            of every length from one token up.
-        enable_surprise_gate: False fixes the surprise at 0.5 and opens the write and trace gates.
-        enable_fast_weight: False removes the memory.
-        enable_adaptive_loop: False removes the re-reads and the readout MLP.
-        enable_delta_rule: False adds each value to the memory instead of replacing the old one.
     """
 
     model_type = "tricore"
@@ -68,35 +47,10 @@ class TriCoreConfig(PreTrainedConfig):
     _auto_class = "AutoConfig"  # makes save_pretrained copy this file
 
     vocab_size: int = 256
-    hidden_size: int = 128
-    num_hidden_layers: int = 1
-    num_heads: int = 4
-    head_dim: int = 32
-    max_loops: int = 2
-    lookback: bool = False
-    gated_mlp: bool = False
-    dropout: float | int = 0.0
-
     no_write_token_ids: list[int] = field(default_factory=list)
     hold_trace_token_ids: list[int] = field(default_factory=list)
     reset_trace_token_ids: list[int] = field(default_factory=list)
-    role_penalty: float | int | None = None
-    use_token_gate_table: bool = True
-    gate_gain: float | int = 8.0
 
-    fast_decay_init: float | int | list[float | int] = 4.5
-    zero_init_offsets: bool = True
-    trace_gate_init: float | int = 0.0
-    readout_init: float | int = 1.0
-    orthogonal_init: bool = False
-    text_init: bool = False
-
-    enable_surprise_gate: bool = True
-    enable_fast_weight: bool = True
-    enable_adaptive_loop: bool = True
-    enable_delta_rule: bool = True
-
-    tie_word_embeddings: bool = False
     use_cache: bool = True
     pad_token_id: int | None = None
     bos_token_id: int | None = None

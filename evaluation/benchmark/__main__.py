@@ -9,7 +9,7 @@ from evaluation.benchmark.runner import measure
 from evaluation.markdown import duration
 from evaluation.records import DOCS, RESULTS, read_rows, write_rows
 from evaluation.timing import default_device
-from tricore_hf.commands.common import run_command
+from tricore_hf.commands.parser import run_command
 
 
 def main(output_dir: Path | None = None, only: str = "", budget: float = 2.0, redraw: bool = False) -> None:

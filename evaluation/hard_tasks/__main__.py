@@ -5,7 +5,7 @@ from pathlib import Path
 from evaluation.hard_tasks.experiments import experiments
 from evaluation.hard_tasks.runner import run_experiment
 from evaluation.report import write_report
-from tricore_hf.commands.common import run_command
+from tricore_hf.commands.parser import run_command
 
 
 def main(

@@ -5,8 +5,8 @@ from statistics import fmean
 import torch
 from torch.nn import functional
 
-from tricore_hf.commands.common import run_command
-from tricore_hf.data.mqar import Mqar
+from tricore_hf.commands.parser import run_command
+from tricore_hf.data.tasks.mqar import Mqar
 from tricore_hf.loss_tricore import IGNORED_LABEL
 from tricore_hf.ops_tricore import TORCH_OPERATORS
 
@@ -16,7 +16,7 @@ _QUERIES = 16384  # of each shape
 def recall(task: Mqar, codes: torch.Tensor, rate: float, writes_filler: bool) -> float:
     """Each value that follows a key is written under it. In the filler, only the context tells that it is no pair."""
     samples, first_value = task.sample(_QUERIES // task.pairs, seed=0), task.vocabulary // 2
-    keys, following, labels = samples["input_ids"][:, ::2], samples["input_ids"][:, 1::2], samples["labels"][:, 1::2]
+    keys, following, labels = samples["input_ids"][:, ::2], samples["input_ids"][:, 1::2], samples["targets"][:, ::2]
     written = (keys < first_value) & (following >= first_value)
     written[:, task.pairs :] &= writes_filler
     # A key is read before what follows it is written, so the writes run one place behind.

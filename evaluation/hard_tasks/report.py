@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from evaluation.markdown import duration, fill_template, machines, table
 from evaluation.records import Row, read_rows
-from tricore_hf.data.mqar import SCORED_SHAPES
+from tricore_hf.data.tasks.mqar import SCORED_SHAPES
 from tricore_hf.train.recipe import Recipe
 
 # State bytes and mean accuracy, read off the plot in Zoology's repository to about ±0.01.

@@ -6,7 +6,7 @@ from evaluation.language.runner import LanguageStudy
 from evaluation.language.settings import SETTINGS, Precision, Size
 from evaluation.report import write_report
 from evaluation.timing import default_device
-from tricore_hf.commands.common import run_command
+from tricore_hf.commands.parser import run_command
 
 
 def main(

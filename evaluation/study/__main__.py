@@ -10,7 +10,7 @@ from evaluation.study.arms import LABELS, SEEDS, STUDIED_TRACKS
 from evaluation.study.probes import RECALL_LENGTHS
 from evaluation.study.runner import Study
 from evaluation.timing import default_device
-from tricore_hf.commands.common import run_command
+from tricore_hf.commands.parser import run_command
 
 
 def main(

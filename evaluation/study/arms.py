@@ -4,7 +4,7 @@ from typing import Any
 
 from evaluation.study import published
 from tricore_hf.configuration_tricore import REFERENCE_SETTINGS
-from tricore_hf.data.tracks import TRACKS, get_track
+from tricore_hf.data.tasks.tracks import TRACKS
 from tricore_hf.train.recipe import Recipe
 
 SEEDS = (42, 100, 2026, 1, 2)
@@ -35,7 +35,7 @@ LABELS = {
 
 def arms_of(track: str) -> list[str]:
     """In the order of running: GPT-2's longer run is sized by the default arm's time."""
-    without_roles = ["no_roles"] if get_track(track).task else []
+    without_roles = ["no_roles"] if TRACKS[track] else []
     ablations = [arm for arm in published.ACCURACY.get(track, ()) if arm in ABLATIONS]
     return ["default", *without_roles, "reference", *ablations, "gpt2", "gpt2_long"]
 

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from tricore_hf import TriCoreForCausalLM, TriCoreStream
-from tricore_hf.data.programs import Infix, Mutation
-from tricore_hf.data.task import END, Task, answers_of, stream_seed
+from tricore_hf.data.tasks.programs import Infix, Mutation
+from tricore_hf.data.tasks.task import END, Task, answers_of, stream_seed
 from tricore_hf.loss_tricore import IGNORED_LABEL
 from tricore_hf.metrics.formulas import query_accuracy
-from tricore_hf.train.sources.base import Metrics, Predict, shifted
+from tricore_hf.train.sources.base import Metrics, Predict
 from tricore_hf.train.sources.tasks import score_samples
 
 RECALL_LENGTHS = (120, 200, 320, 520, 1100, 4096, 16384, 65536, 262144, 1048576)
@@ -26,7 +26,7 @@ def gate_statistics(model: TriCoreForCausalLM, task: Task) -> Metrics:
     samples = task.held_out("validation")
     ids = samples["input_ids"].to(model.device)
     gates = model(ids, output_gates=True).gates[0]
-    at_query = shifted(samples["labels"]).to(model.device) != IGNORED_LABEL
+    at_query = samples["targets"].to(model.device) != IGNORED_LABEL
     statistics = {"last_hop_weight": gates.hop_weights[at_query][:, -1].mean().item()}
     if isinstance(task, Infix):
         equals = task.keyword_ids()[0]

@@ -7,7 +7,7 @@ import numpy as np
 
 from evaluation.records import Row, read_rows
 from evaluation.study.arms import SEEDS
-from tricore_hf.data.tracks import TRACKS
+from tricore_hf.data.tasks.tracks import TRACKS
 
 
 class Results:
@@ -19,7 +19,7 @@ class Results:
         if not self.rows:
             raise FileNotFoundError(f"{folder} holds no records of the study.")
         self.tracks = [track for track in TRACKS if any(row["recipe"]["track"] == track for row in self.rows)]
-        self.synthetic_tracks = [track for track in self.tracks if TRACKS[track].task]
+        self.synthetic_tracks = [track for track in self.tracks if TRACKS[track]]
         seeds = {row["recipe"]["seed"] for row in self.rows}
         self.seeds = [seed for seed in SEEDS if seed in seeds] + sorted(seeds - set(SEEDS))
 

@@ -9,7 +9,7 @@ from evaluation.records import Row, add_row, read_rows, thinned
 from evaluation.study import probes
 from evaluation.study.arms import arms_of, capacity_recipes, tricore_recipe
 from evaluation.sweep import EXTENSIONS, best_rate
-from tricore_hf.data.programs import Mutation
+from tricore_hf.data.tasks.programs import Mutation
 from tricore_hf.train.loop import Training
 from tricore_hf.train.recipe import Recipe
 from tricore_hf.train.sources.tasks import TaskSource

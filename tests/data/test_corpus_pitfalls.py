@@ -2,7 +2,7 @@
 
 import pytest
 
-from tricore_hf.data.corpus import Corpus, absolute
+from tricore_hf.data.corpus.documents import Corpus, absolute
 from tricore_hf.train.recipe import Recipe
 from tricore_hf.train.sources import load_source
 

@@ -7,8 +7,8 @@ from tests.data.test_mqar import assert_keys_are_asked_once
 from tests.data.test_tasks import assert_labels_are_right
 from tricore_hf.cli import main
 from tricore_hf.data.builders import load_track
+from tricore_hf.data.tasks.tracks import TRACKS, get_task
 from tricore_hf.data.text import python_source
-from tricore_hf.data.tracks import TRACKS, get_task
 from tricore_hf.train.recipe import Recipe
 from tricore_hf.train.record import read_record
 from tricore_hf.train.sources import load_source
@@ -21,7 +21,7 @@ def exported(tmp_path_factory):
     return str(folder)
 
 
-@pytest.mark.parametrize("track", [name for name, track in TRACKS.items() if track.task])
+@pytest.mark.parametrize("track", [name for name, track in TRACKS.items() if track])
 def test_plain_load_dataset_reads_right_and_disjoint_splits(exported, track):
     dataset = load_dataset(exported, track)
     assert dataset.num_rows == {"train": 3000, "validation": 256, "test": 2048}

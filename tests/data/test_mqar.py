@@ -3,8 +3,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tricore_hf.data.mqar import Mqar
-from tricore_hf.data.task import answers_of
+from tricore_hf.data.tasks.mqar import Mqar
+from tricore_hf.data.tasks.task import answers_of
 from tricore_hf.data.tokenizers import task_tokenizer
 from tricore_hf.train.loop import Training
 from tricore_hf.train.recipe import Recipe
@@ -12,7 +12,7 @@ from tricore_hf.train.recipe import Recipe
 
 def assert_keys_are_asked_once(task, samples):
     half, end = task.vocabulary // 2, 2 * task.pairs
-    for ids, labels in zip(samples["input_ids"].tolist(), samples["labels"].tolist(), strict=True):
+    for ids, labels in zip(samples["input_ids"].tolist(), samples["targets"].roll(1, 1).tolist(), strict=True):
         pairs = dict(zip(ids[:end:2], ids[1:end:2], strict=True))
         assert len(ids) == task.tokens
         assert len(set(pairs.values())) == task.pairs
@@ -30,7 +30,7 @@ def test_each_key_is_asked_once_for_its_value(pairs, spare_slots, spare_keys):
 
 def test_slots_follow_the_power_law_and_the_filler_gives_nothing_away():
     samples = Mqar(tokens=10, pairs=1, vocabulary=20).sample(40_000, seed=0)
-    asked = samples["labels"][:, 3::2] != -100
+    asked = samples["targets"][:, 2::2] != -100
     weights = torch.tensor([1.0, 2.0, 3.0, 4.0]) ** -0.99
     assert asked.float().mean(0).tolist() == pytest.approx((weights / weights.sum()).tolist(), abs=0.01)
     after_the_key = samples["input_ids"][:, 3::2][asked]
@@ -50,7 +50,7 @@ def test_impossible_shapes_are_refused(task):
 
 
 def test_the_track_learns_and_is_scored_on_every_shape(monkeypatch):
-    monkeypatch.setattr("tricore_hf.data.mqar.SCORED_SHAPES", ((16, 4), (64, 16)))
+    monkeypatch.setattr("tricore_hf.data.tasks.mqar.SCORED_SHAPES", ((16, 4), (64, 16)))
     task = {"tokens": 32, "pairs": 8, "vocabulary": 128}
     recipe = Recipe.for_track("mqar").changed({"hidden_size": 64, "head_dim": 32}, task=task, steps=100, evaluations=0)
     metrics = Training(recipe).run()["metrics"]

@@ -5,11 +5,11 @@ from hypothesis import strategies as st
 
 from tests.data.solver import solve
 from tricore_hf import discover_roles
-from tricore_hf.data.chains import Chains
-from tricore_hf.data.programs import Bytecode, Infix, Mutation
-from tricore_hf.data.task import answers_of, stream_seed
+from tricore_hf.data.tasks.chains import Chains
+from tricore_hf.data.tasks.programs import Bytecode, Infix, Mutation
+from tricore_hf.data.tasks.task import answers_of, stream_seed
+from tricore_hf.data.tasks.tracks import get_task
 from tricore_hf.data.tokenizers import task_tokenizer
-from tricore_hf.data.tracks import get_task
 
 # length, vocabulary, floor
 PROTOCOLS = {
@@ -27,7 +27,9 @@ every_track = pytest.mark.parametrize("track", PROTOCOLS)
 
 def assert_labels_are_right(task, samples):
     names = task.token_names()
-    for row, (ids, labels) in enumerate(zip(samples["input_ids"].tolist(), samples["labels"].tolist(), strict=True)):
+    for row, (ids, labels) in enumerate(
+        zip(samples["input_ids"].tolist(), samples["targets"].roll(1, 1).tolist(), strict=True)
+    ):
         solved = dict(list(solve([names[i] for i in ids]).items())[-task.queries :])
         assert {t - 1: names[x] for t, x in enumerate(labels) if x != -100} == {t: x for t, (x, _) in solved.items()}
         if "hot" in samples:
@@ -81,7 +83,7 @@ def test_shape_and_floor(track):
 def test_position_does_not_stand_in_for_a_lookup(track):
     """Copying the token at any one earlier position scores no more than the floor."""
     samples = get_task(track).sample(4000, seed=3)
-    first_query = int((samples["labels"][0] != -100).nonzero()[0])
+    first_query = int((samples["targets"][0] != -100).nonzero()[0]) + 1
     copied = samples["input_ids"][:, :first_query] == answers_of(samples)[:, :1]
     assert copied.float().mean(0).max() < PROTOCOLS[track][2] + 0.03
 

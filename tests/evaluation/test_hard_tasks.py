@@ -6,7 +6,7 @@ from evaluation.hard_tasks.experiments import experiments
 from evaluation.hard_tasks.ideal_memory import recall
 from evaluation.hard_tasks.report import runs_by_name
 from evaluation.records import RESULTS, read_rows
-from tricore_hf.data.mqar import Mqar
+from tricore_hf.data.tasks.mqar import Mqar
 from tricore_hf.train.recipe import Recipe
 
 

@@ -8,7 +8,7 @@ from evaluation.study.arms import SEEDS, STUDIED_TRACKS
 from evaluation.study.probes import recall_by_length
 from evaluation.study.report import crossover
 from evaluation.study.statistics import describe_welch, mean_and_deviation, reproduces_contrast, welch
-from tricore_hf.data.programs import Mutation
+from tricore_hf.data.tasks.programs import Mutation
 from tricore_hf.train.loop import Training
 from tricore_hf.train.recipe import Recipe
 

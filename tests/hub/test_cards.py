@@ -12,9 +12,9 @@ from evaluation import cards
 from evaluation.records import write_rows
 from tests.hub.conftest import AWKWARD_NAME, code_blocks
 from tricore_hf.cards import model_card
-from tricore_hf.commands.common import Parser
+from tricore_hf.commands.parser import Parser
 from tricore_hf.commands.train import parse
-from tricore_hf.data.tracks import TRACKS
+from tricore_hf.data.tasks.tracks import TRACKS
 from tricore_hf.train.recipe import Recipe
 from tricore_hf.train.record import read_record
 

@@ -12,10 +12,10 @@ from tests.data.test_corpus import as_csv, as_jsonl, write
 from tests.data.test_corpus_tokens import save_tiny_tokenizer
 from tests.train.conftest import TEXT, TINY
 from tricore_hf.commands import inspect
-from tricore_hf.commands.common import Parser
 from tricore_hf.commands.inspect import draw_gates
+from tricore_hf.commands.parser import Parser
 from tricore_hf.commands.train import parse
-from tricore_hf.data.programs import Mutation
+from tricore_hf.data.tasks.programs import Mutation
 from tricore_hf.train.recipe import Recipe
 from tricore_hf.train.record import read_record
 
@@ -42,7 +42,7 @@ def test_mutation_is_solved_through_generate_cut_at_the_query(mutation_run):
     assert model.config.hold_trace_token_ids == [59]
     cuts = [103, 108, 113, 118]
     generated = torch.stack([model.generate(samples["input_ids"][:, :cut])[:, -1] for cut in cuts], 1)
-    assert (generated == samples["labels"][:, cuts]).float().mean() >= 0.995
+    assert (generated == samples["targets"][:, [cut - 1 for cut in cuts]]).float().mean() >= 0.995
 
 
 def test_a_typed_program_is_answered(tricore, mutation_run):
@@ -163,11 +163,10 @@ def test_a_track_sets_the_defaults_and_options_override_them(tmp_path):
 
 
 @pytest.mark.parametrize("yaml", ["stepz: 3", "model: {hiden_size: 3}"])
-def test_a_misspelt_recipe_key_is_named(tmp_path, capsys, yaml):
+def test_a_misspelt_recipe_key_is_named(tmp_path, yaml):
     (tmp_path / "r.yaml").write_text(f"track: mutation\n{yaml}\n")
-    with pytest.raises(SystemExit):
+    with pytest.raises(ValueError, match=r"r\.yaml.*(stepz|hiden_size)"):
         parsed("--config", tmp_path / "r.yaml")
-    assert ("stepz" if "stepz" in yaml else "hiden_size") in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -195,7 +194,7 @@ def test_shipped_recipes_parse(path):
     assert parsed("--config", path, *["--text=book.txt"] * path.name.startswith("text_")).steps > 0
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("precision", ["bf16", pytest.param("fp16", marks=pytest.mark.gpu)])
 def test_mixed_precision_learns(tricore, text_file, tmp_path, precision):
     options = ["--steps", 40, "--learning_rate", "1e-2", "--mixed_precision", precision]
     tricore("train", "--text", text_file, "--output_dir", tmp_path / "run", *TINY, *options)

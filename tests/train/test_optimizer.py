@@ -39,7 +39,7 @@ def test_the_schedule_reaches_both_optimizers():
 
 def test_an_overflow_in_one_of_muons_matrices_skips_the_whole_step():
     training = Training(MUON)
-    model, optimizer = training.model, training.stepper.optimizer.optimizer
+    model, optimizer = training.model, training.stepper.optimizer
     before, scaler = model.lm_head.weight.clone(), torch.amp.GradScaler(model.device.type)
     ids = torch.ones(1, 4, dtype=torch.long, device=model.device)
     scaler.scale(model(ids, labels=ids).loss).backward()

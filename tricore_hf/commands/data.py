@@ -6,7 +6,7 @@ import datasets
 
 from tricore_hf.data.builders import DEFAULT_TRAIN_SIZE
 from tricore_hf.data.export import export_tracks
-from tricore_hf.data.tracks import TRACKS
+from tricore_hf.data.tasks.tracks import TRACKS
 from tricore_hf.hub import check_can_push, push
 
 

@@ -2,8 +2,10 @@
 
 from functools import partial
 
-from tricore_hf.commands.common import check_length, format_metrics, load_checkpoint
-from tricore_hf.data.corpus import Corpus
+from tricore_hf.commands.printing import format_metrics
+from tricore_hf.data.corpus.documents import Corpus
+from tricore_hf.loading import load_model
+from tricore_hf.prompts import check_length
 from tricore_hf.train.recipe import Recipe
 from tricore_hf.train.record import read_record
 from tricore_hf.train.sources import load_source
@@ -20,6 +22,7 @@ def run(
     context: int | None = None,
     max_tokens: int | None = None,
     task: dict[str, int] | None = None,
+    device: str | None = None,
 ) -> None:
     """Score a run on its held-out data, or on other data.
 
@@ -32,6 +35,7 @@ def run(
         context: Tokens in each row of text. By default the training context.
         max_tokens: Score only this many tokens from the start of the text.
         task: Changes to the track's task, as in `--task.gap 48`.
+        device: Where to run, such as cpu or cuda:1. By default a CUDA GPU if there is one, and otherwise the CPU.
     """
     from accelerate import Accelerator
 
@@ -46,8 +50,8 @@ def run(
     if not recipe.is_text and (text, context, max_tokens) != (None, None, None):
         raise ValueError(f"--text, --context and --max_tokens are for text, and this run is on {recipe.track}.")
     recipe = recipe.changed(task=recipe.task | (task or {}), context=recipe.context if context is None else context)
-    model, tokenizer = load_checkpoint(checkpoint)
-    predictor = partial(predict, model, Accelerator())
+    model, tokenizer = load_model(checkpoint, device)
+    predictor = partial(predict, model, Accelerator(cpu=model.device.type == "cpu"))
     if not recipe.is_text:
         source = load_source(recipe.changed(dataset=None) if task else recipe)
         if source.tokenizer.get_vocab() != tokenizer.get_vocab():

@@ -2,7 +2,7 @@
 
 import logging
 
-from tricore_hf.commands.common import load_checkpoint
+from tricore_hf.loading import load_model
 from tricore_hf.onnx import export_onnx
 
 
@@ -13,7 +13,7 @@ def run(checkpoint: str, *, output: str = "model.onnx") -> None:
         checkpoint: A run's folder or a Hub repository.
         output: The file to write.
     """
-    model, _ = load_checkpoint(checkpoint)
+    model, _ = load_model(checkpoint, "cpu")
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it warns of each torchvision operator that it lacks
     try:
         export_onnx(model, output)

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from transformers import TextStreamer
 
-from tricore_hf.commands.common import check_length, encode_prompt, load_checkpoint, reads_programs
+from tricore_hf.loading import load_model
+from tricore_hf.prompts import check_length, encode_prompt, reads_programs
 from tricore_hf.streaming import TriCoreStream
 
 DEFAULT_NEW_TOKENS = 200
@@ -24,6 +25,7 @@ def run(
     seed: int | None = None,
     samples: int = 1,
     compile: bool = False,
+    device: str | None = None,
 ) -> None:
     """Continue a prompt. Settings that are not given come from the checkpoint.
 
@@ -37,10 +39,11 @@ def run(
         seed: Makes sampling repeatable.
         samples: How many continuations to make, as one batch. A single one is printed as it comes.
         compile: Whether to compile TriCore's step at once, instead of when enough tokens have repaid it.
+        device: Where to run, such as cpu or cuda:1. By default a CUDA GPU if there is one, and otherwise the CPU.
     """
     if samples < 1:
         raise ValueError(f"--samples must be at least 1, got {samples}.")
-    model, tokenizer = load_checkpoint(checkpoint)
+    model, tokenizer = load_model(checkpoint, device)
     ids, defaults = encode_prompt(tokenizer, prompt).to(model.device), model.generation_config
     if temperature is None:
         temperature = (defaults.temperature or 1.0) if defaults.do_sample else 0.0

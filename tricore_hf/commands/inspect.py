@@ -8,8 +8,9 @@ import torch
 from matplotlib.figure import Figure
 
 from tricore_hf.block_tricore import Gates
-from tricore_hf.commands.common import encode_prompt, load_checkpoint
-from tricore_hf.data.tracks import get_task
+from tricore_hf.data.tasks.tracks import get_task
+from tricore_hf.loading import load_model
+from tricore_hf.prompts import encode_prompt
 from tricore_hf.train.recipe import Recipe
 from tricore_hf.train.record import read_record
 
@@ -48,7 +49,9 @@ def draw_gates(words: list[str], gates: Gates, title: str) -> Figure:
     return figure
 
 
-def run(checkpoint: str, *, prompt: str | None = None, output: str = "gates.png", layer: int = 0) -> None:
+def run(
+    checkpoint: str, *, prompt: str | None = None, output: str = "gates.png", layer: int = 0, device: str | None = None
+) -> None:
     """Draw one input token by token: the surprise, the write and trace gates and the hop weights.
 
     Args:
@@ -56,8 +59,9 @@ def run(checkpoint: str, *, prompt: str | None = None, output: str = "gates.png"
         prompt: The input. By default a test sample of the run's track.
         output: The picture to write; its ending picks the format.
         layer: The layer to draw, from 0.
+        device: Where to run, such as cpu or cuda:1. By default a CUDA GPU if there is one, and otherwise the CPU.
     """
-    model, tokenizer = load_checkpoint(checkpoint)
+    model, tokenizer = load_model(checkpoint, device)
     if model.config.model_type != "tricore":
         raise ValueError(f"Only TriCore has gates, and this is a {model.config.model_type} model.")
     if not 0 <= layer < model.config.num_hidden_layers:

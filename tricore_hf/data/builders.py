@@ -8,16 +8,25 @@ import datasets
 import pyarrow as pa
 import torch
 
-from tricore_hf.data.task import Samples, stream_seed
+from tricore_hf.data.tasks.task import Samples, stream_seed
+from tricore_hf.data.tasks.tracks import SOURCE_CODE_CONTEXT, get_task, track_task
 from tricore_hf.data.text import python_source
 from tricore_hf.data.tokenizers import byte_tokenizer, task_tokenizer
-from tricore_hf.data.tracks import SOURCE_CODE_CONTEXT, get_task, get_track
+from tricore_hf.loss_tricore import IGNORED_LABEL
 
 # Part of the cache's key: raise it whenever a generator's output changes.
 GENERATOR_VERSION = "1.0.0"
 DEFAULT_TRAIN_SIZE = 50_000
 SPLITS = ("train", "validation", "test")
 _BLOCK = 4096
+
+
+def _with_labels(samples: Samples) -> Samples:
+    """Transformers' `labels` stand one place after the position that predicts them."""
+    targets = samples.pop("targets")
+    if (targets[:, -1] != IGNORED_LABEL).any():
+        raise ValueError("`labels` cannot hold a target at a task's last position. Add a token after it.")
+    return samples | {"labels": targets.roll(1, 1)}
 
 
 class TrackBuilder(datasets.ArrowBasedBuilder):
@@ -46,7 +55,7 @@ class TrackBuilder(datasets.ArrowBasedBuilder):
     ) -> None:
         if train_size < 1 or seed < 0:
             raise ValueError(f"train_size must be at least 1 and seed at least 0, got {train_size} and {seed}.")
-        self.task = get_task(track, task) if task or get_track(track).task else None
+        self.task = get_task(track, task) if task or track_task(track) else None
         self.train_size, self.seed = train_size, seed
         self.tokenizer = task_tokenizer(self.task) if self.task else byte_tokenizer()
         # Everything that decides the rows names the cache's folder, or stale rows would be served.
@@ -70,11 +79,11 @@ class TrackBuilder(datasets.ArrowBasedBuilder):
             for rows in source.unfold(0, SOURCE_CODE_CONTEXT, SOURCE_CODE_CONTEXT).split(_BLOCK):
                 yield {"input_ids": rows, "labels": rows}
         elif split != "train":
-            yield self.task.held_out(split)
+            yield _with_labels(self.task.held_out(split))
         else:
             for index, start in enumerate(range(0, self.train_size, _BLOCK)):
                 block = self.task.sample(_BLOCK, stream_seed(self.seed, "train", index))
-                yield {name: x[: self.train_size - start] for name, x in block.items()}
+                yield _with_labels({name: x[: self.train_size - start] for name, x in block.items()})
 
     def _generate_tables(self, split: str) -> Iterator[tuple[Any, pa.Table]]:
         for index, block in enumerate(self._blocks(split)):

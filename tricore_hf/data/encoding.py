@@ -10,7 +10,7 @@ import numpy as np
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from tricore_hf.data.corpus import Document
+from tricore_hf.data.corpus.documents import Document
 from tricore_hf.data.tokenizers import is_byte_tokenizer
 
 _OVERLAP = 256  # tokens on each side of a cut that are encoded with both pieces

@@ -8,7 +8,7 @@ from pathlib import Path
 from huggingface_hub import DatasetCard, DatasetCardData
 
 from tricore_hf.data.builders import GENERATOR_VERSION, SPLITS, TrackBuilder
-from tricore_hf.data.tracks import TRACKS
+from tricore_hf.data.tasks.tracks import TRACKS
 
 _CARD = """---
 {metadata}

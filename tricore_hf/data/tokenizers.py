@@ -6,8 +6,8 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from tricore_hf.data.corpus import is_hub_name
-from tricore_hf.data.task import Task
+from tricore_hf.data.corpus.documents import is_hub_name
+from tricore_hf.data.tasks.task import Task
 
 END_OF_DOCUMENT = "<|tricore_end_of_document|>"
 _SETTINGS = {"padding_side": "left", "model_input_names": ["input_ids", "attention_mask"]}

@@ -1,21 +1,22 @@
 """A run's whole state in one safetensors file, from which it goes on exactly. Nothing in it is pickled."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from tricore_hf.configuration_tricore import FORMAT_VERSION, check_format_version
+from tricore_hf.configuration_tricore import check_format_version
 from tricore_hf.train.files import staging
-from tricore_hf.train.recipe import Recipe
 from tricore_hf.train.record import Record
+from tricore_hf.train.sharding import placed_like, whole
 from tricore_hf.train.step import Stepper
 
+CHECKPOINT_VERSION = 3
 _HEADER = "tricore_training"
 
 
@@ -26,20 +27,10 @@ class Progress:
     step: int = 0
     seconds: float = 0.0
     history: list[Record] = field(default_factory=list)
-
-
-def whole(tensor: Tensor) -> Tensor:
-    """On the CPU, and gathered if FSDP has sharded it. Every process must call this."""
-    return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach().cpu().contiguous()
-
-
-def _placed_like(parameter: Any, tensor: Tensor) -> Tensor:
-    tensor = tensor.to(parameter.device, copy=True)  # a copy, so that nothing keeps the file mapped
-    if not hasattr(parameter, "full_tensor") or tensor.ndim == 0:
-        return tensor
-    from torch.distributed.tensor import distribute_tensor
-
-    return distribute_tensor(tensor, parameter.device_mesh, parameter.placements)
+    first_loss: float = 0.0
+    branch_step: int | None = None  # where the hold schedule began to fall
+    best: Record | None = None  # the step and the error of the best validation, if the recipe keeps it
+    best_weights: dict[str, Tensor] = field(default_factory=dict)
 
 
 def _generators(device: torch.device) -> dict[str, Any]:
@@ -48,21 +39,21 @@ def _generators(device: torch.device) -> dict[str, Any]:
 
 def save_checkpoint(path: Path, stepper: Stepper, progress: Progress, data_fingerprint: str) -> None:
     """Every process calls this, and the first one writes. The last checkpoint stays unless this one is whole."""
-    accelerator, tensors = stepper.accelerator, {}
+    accelerator, tensors = stepper.accelerator, {f"best/{name}": x for name, x in progress.best_weights.items()}
     for name, parameter in accelerator.unwrap_model(stepper.model).named_parameters():
         tensors[f"model/{name}"] = whole(parameter)
         for key, value in stepper.optimizer.state.get(parameter, {}).items():
             tensors[f"optimizer/{name}/{key}"] = whole(value)
     if not all(x.isfinite().all() for x in tensors.values()):
-        raise FloatingPointError(f"The weights or the optimizer's state are not finite after step {progress.step}.")
+        raise FloatingPointError(f"The run diverged: its weights or moments are not finite after step {progress.step}.")
     for kind, module in _generators(accelerator.device).items():
         tensors[f"random/{kind}"] = accelerator.gather(module.get_rng_state()[None].to(accelerator.device)).cpu()
     header = {
-        "format_version": FORMAT_VERSION,
+        "format_version": CHECKPOINT_VERSION,
         "recipe": asdict(stepper.recipe),
         "data_fingerprint": data_fingerprint,
-        "progress": asdict(progress),
-        "scaler": None if accelerator.scaler is None else accelerator.scaler.state_dict(),
+        "progress": asdict(replace(progress, best_weights={})),
+        "scaler": stepper.scaler.state_dict(),
     }
     if accelerator.is_main_process:
         with staging(path.parent) as scratch:
@@ -78,31 +69,43 @@ def is_foreign(path: Path) -> bool:
         return False
 
 
-def load_checkpoint(path: Path, stepper: Stepper, data_fingerprint: str) -> Progress:
+def read_header(path: Path) -> Record:
+    """A checkpoint's recipe, data fingerprint and progress."""
     try:
         with safe_open(path, "pt") as file:
             header = json.loads((file.metadata() or {})[_HEADER])
-            check_format_version(header["format_version"], f"The checkpoint {path}")
-            stepper.recipe.check_continues(Recipe.from_dict(header["recipe"]))
-            if header["data_fingerprint"] != data_fingerprint:
-                raise ValueError(f"Cannot resume: the training data has changed since {path} was written.")
-            _restore({name: file.get_tensor(name) for name in file.keys()}, stepper)  # noqa: SIM118
-    except (SafetensorError, KeyError) as error:
+    except (SafetensorError, KeyError, ValueError) as error:
         raise ValueError(f"The checkpoint {path} is truncated or damaged: {error!r}") from error
-    if stepper.accelerator.scaler is not None:
-        stepper.accelerator.scaler.load_state_dict(header["scaler"])
-    return Progress(**header["progress"])
+    check_format_version(header["format_version"], f"The checkpoint {path}", CHECKPOINT_VERSION)
+    return header
 
 
-@torch.no_grad()
+def load_checkpoint(path: Path, stepper: Stepper, data_fingerprint: str) -> Progress:
+    """Put a checkpoint's state into the stepper. The caller has checked that their recipes belong together."""
+    header = read_header(path)
+    if header["data_fingerprint"] != data_fingerprint:
+        raise ValueError(f"Cannot resume: the training data has changed since {path} was written.")
+    tensors = load_file(path)
+    try:
+        _restore(tensors, stepper)
+    except KeyError as error:
+        raise ValueError(f"The checkpoint {path} is truncated or damaged: {error!r}") from error
+    if header["scaler"]:
+        stepper.scaler.load_state_dict(header["scaler"])
+    best_weights = {name: x.clone() for name, x in _under("best/", tensors).items()}
+    return Progress(**header["progress"] | {"best_weights": best_weights})
+
+
+def _under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): x for name, x in tensors.items() if name.startswith(prefix)}
+
+
 def _restore(tensors: dict[str, Tensor], stepper: Stepper) -> None:
     accelerator = stepper.accelerator
+    stepper.set_weights(_under("model/", tensors))
     for name, parameter in accelerator.unwrap_model(stepper.model).named_parameters():
-        parameter.copy_(_placed_like(parameter, tensors[f"model/{name}"]))
-        prefix = f"optimizer/{name}/"
-        stepper.optimizer.state[parameter] = {
-            key.removeprefix(prefix): _placed_like(parameter, x) for key, x in tensors.items() if key.startswith(prefix)
-        }
+        state = _under(f"optimizer/{name}/", tensors)
+        stepper.optimizer.state[parameter] = {key: placed_like(parameter, x) for key, x in state.items()}
     for kind, module in _generators(accelerator.device).items():
         states = tensors.get(f"random/{kind}", ())
         if accelerator.process_index < len(states):  # a run may go on with more processes, or on another device

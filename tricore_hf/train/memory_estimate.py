@@ -7,7 +7,8 @@ import torch
 from accelerate import Accelerator
 
 from tricore_hf.loss_tricore import LOGITS_PER_CHUNK
-from tricore_hf.train.models import build_config, count_parameters
+from tricore_hf.train.model_recipe import BUILT_IN_ARCHITECTURES
+from tricore_hf.train.models import count_parameters
 from tricore_hf.train.recipe import Recipe
 from tricore_hf.train.sources.base import Source
 
@@ -17,17 +18,16 @@ _BYTES_PER_PARAMETER = 12  # the weight and AdamW's two moments; no gradient exi
 
 def least_memory(recipe: Recipe, source: Source, accelerator: Accelerator) -> dict[str, int]:
     """Bytes that one process certainly needs at once. The true peak is higher, so nothing that fits is refused."""
-    model, vocab_size = recipe.model, len(source.tokenizer)
-    config = build_config(model, source.longest_row, vocab_size=vocab_size)
+    model, vocab_size = recipe.model, source.vocab_size
     parameters = count_parameters(model, source.longest_row, vocab_size)
     shards = accelerator.num_processes if accelerator.distributed_type == "FSDP" else 1
     tokens = recipe.batch_size // accelerator.num_processes // recipe.gradient_accumulation_steps * source.row_length
-    number = 4 if accelerator.mixed_precision == "no" else 2
+    number = 4 if recipe.mixed_precision == "no" else 2
 
     # Numbers per token that a block keeps for its backward pass.
-    kept, logits = 12 * model.hidden_size, tokens * vocab_size
+    kept, logits = 12 * model.hidden_size * (model.architecture in BUILT_IN_ARCHITECTURES), tokens * vocab_size
     if model.architecture == "tricore":
-        kept, logits = kept + 8 * config.num_heads * config.head_dim, min(logits, LOGITS_PER_CHUNK)
+        kept, logits = kept + 8 * model.num_heads * model.head_size, min(logits, LOGITS_PER_CHUNK)
     layers = model.num_hidden_layers
     kept = kept + layers * model.hidden_size if recipe.gradient_checkpointing else layers * kept
     return {

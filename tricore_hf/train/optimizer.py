@@ -1,6 +1,5 @@
-"""The optimizer and its schedule."""
+"""The optimizer."""
 
-import math
 from typing import Any
 
 import torch
@@ -8,6 +7,7 @@ from torch.optim import Optimizer
 from transformers import PreTrainedModel
 
 from tricore_hf.train.models import blocks_of
+from tricore_hf.train.muon import Muon
 from tricore_hf.train.recipe import Recipe
 
 
@@ -28,11 +28,11 @@ class _Joined(Optimizer):
 def _large_matrices(model: PreTrainedModel) -> list[torch.nn.Parameter]:
     """The blocks' maps between hidden vectors, without the thin ones that give a number for each head."""
     weights = [x for block in blocks_of(model) for x in block.parameters()]
-    return [x for x in weights if x.ndim == 2 and min(x.shape) > model.config.hidden_size // 4]
+    width = model.get_input_embeddings().embedding_dim
+    return [x for x in weights if x.ndim == 2 and min(x.shape) > width // 4]
 
 
-def build_optimizer(model: PreTrainedModel, recipe: Recipe, graphed: bool) -> Optimizer:
-    """`graphed` is for AdamW alone: torch's Muon reads its rate on the host."""
+def build_optimizer(model: PreTrainedModel, recipe: Recipe, graphed: bool, muon_dtype: torch.dtype) -> Optimizer:
     matrices = _large_matrices(model) if recipe.optimizer == "muon" else []
     taken = set(matrices)
     rest = [x for x in model.parameters() if x not in taken]
@@ -41,13 +41,9 @@ def build_optimizer(model: PreTrainedModel, recipe: Recipe, graphed: bool) -> Op
     others = [x for x in rest if not (recipe.decay_all_weights or x.ndim > 1)]
     groups = [{"params": decayed, "weight_decay": recipe.weight_decay}, {"params": others, "weight_decay": 0.0}]
     # A CUDA graph would freeze a plain number.
-    rate = torch.tensor(recipe.learning_rate, device="cuda") if graphed else recipe.learning_rate
+    rate = torch.tensor(recipe.learning_rate, device=model.device) if graphed else recipe.learning_rate
     adamw = torch.optim.AdamW(groups, lr=rate, betas=(0.9, recipe.beta2), fused=True, capturable=graphed)
-    if not matrices:
-        return adamw
-    # Scaled to the size of AdamW's updates, Muon's can share its rate and its decay.
-    muon = torch.optim.Muon(matrices, recipe.learning_rate, recipe.weight_decay, adjust_lr_fn="match_rms_adamw")
-    return _Joined(adamw, muon)
+    return _Joined(adamw, Muon(matrices, rate, recipe.weight_decay, muon_dtype)) if matrices else adamw
 
 
 def set_learning_rate(optimizer: Optimizer, rate: float) -> None:
@@ -56,11 +52,3 @@ def set_learning_rate(optimizer: Optimizer, rate: float) -> None:
             group["lr"].fill_(rate)
         else:
             group["lr"] = rate
-
-
-def learning_rate(recipe: Recipe, step: int) -> float:
-    """A linear warm-up, then a cosine down to 0. Steps count from 0."""
-    warmup = int(recipe.warmup_fraction * recipe.steps)
-    if step < warmup:
-        return recipe.learning_rate * (step + 1) / warmup
-    return recipe.learning_rate * (1 + math.cos(math.pi * (step - warmup) / (recipe.steps - warmup))) / 2

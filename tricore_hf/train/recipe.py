@@ -1,136 +1,31 @@
-"""Typed recipes: everything that decides a run's result. Their defaults are the recipe for text."""
+"""Typed recipes: everything that decides a run's result, grouped by job. Their defaults are the recipe for text.
+
+This module imports nothing heavy at its top, because `tricore train --help` is made from it.
+"""
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, replace
-from typing import Any, Literal, Self
+from dataclasses import asdict, dataclass, field, fields, replace
+from typing import TYPE_CHECKING, Any, Literal, Self
 
-from tricore_hf.data.task import Task
-from tricore_hf.data.tracks import SOURCE_CODE_CONTEXT, get_task, get_track
+from tricore_hf.data.corpus.options import TextOptions
+from tricore_hf.train.model_recipe import ModelRecipe, require_between
+from tricore_hf.train.protocols import TEXT_MODEL, track_protocol
 
-Architecture = Literal["tricore", "gpt2", "mamba2", "gated_deltanet"]
-_TEXT_OPTIONS = ("text_column", "text_config", "text_split", "validation_text", "validation_split", "tokenizer")
-# The data may have moved, and is recognised by its content. The other settings only trade time for memory.
-_FREE_ON_RESUME = {
-    "text",
-    *_TEXT_OPTIONS,
-    "dataset",
-    "model",
-    "gradient_accumulation_steps",
-    "gradient_checkpointing",
-    "compile",
-    "cuda_graph",
-}
+if TYPE_CHECKING:
+    from tricore_hf.data.tasks.task import Task
 
 
-def _require_at_least(minimum: float, recipe: object, *names: str) -> None:
-    for name in names:
-        value = getattr(recipe, name)
-        if not minimum <= value < math.inf:
-            raise ValueError(f"{name} must be a finite number of at least {minimum}, got {value}.")
-
-
-@dataclass(frozen=True)
-class ModelRecipe:
-    """The model to train.
+@dataclass(frozen=True, kw_only=True)
+class TrackOptions:
+    """Generated tasks. With a track, the defaults of all options are that track's own instead of those shown.
 
     Args:
-        architecture: TriCore, or a baseline.
-        hidden_size: The width.
-        num_hidden_layers: The depth.
-        num_heads: Heads in each layer.
-        head_dim: TriCore's head size. By default the width over the heads.
-        max_loops: TriCore's number of re-reads.
-        mlp_ratio: The MLP's width over the model's, in GPT-2 and Gated DeltaNet.
-        dropout: The share of the embeddings and of each block's outputs that training drops.
-        tie_word_embeddings: Whether the head shares the embedding's weights.
-        discover_roles: Whether to find token roles in the training samples. It suits closed grammars, not text.
-        use_token_gate_table: Whether each token id has learned gate offsets.
-        role_penalty: What a role subtracts from its gate's logit. null closes the gate exactly.
-        gate_gain: What the learned gate offsets are multiplied by.
-        fast_decay_init: Initial logit of the memory's decay, as one value or one per head.
-        zero_init_offsets: Whether the address, hop and gate offsets start at zero.
-        trace_gate_init: Initial logit of the trace gate.
-        readout_init: How many times larger than usual the projection of what the memory recalls starts.
-        orthogonal_init: Whether the embeddings and the address projection start orthogonal.
-        text_init: Whether to start with small embeddings and block outputs, and summaries of every length.
-        enable_surprise_gate: Ablation flag for the surprise, write and trace gates.
-        enable_fast_weight: Ablation flag for the memory.
-        enable_adaptive_loop: Ablation flag for the re-reads and the readout MLP.
-        enable_delta_rule: Ablation flag; false makes the write Hebbian.
-        lookback: Whether TriCore's addresses, gates and readout also see the summary from before the token.
-        gated_mlp: Whether TriCore's readout MLP is a SwiGLU that also sees the block's input.
-    """
-
-    architecture: Architecture = "tricore"
-    hidden_size: int = 128
-    num_hidden_layers: int = 4
-    num_heads: int = 4
-    head_dim: int | None = None
-    max_loops: int = 2
-    mlp_ratio: float = 4.0
-    dropout: float = 0.0
-    tie_word_embeddings: bool = False
-    discover_roles: bool = False
-    use_token_gate_table: bool = False
-    role_penalty: float | None = None
-    gate_gain: float = 8.0
-    fast_decay_init: float | list[float] = 4.5
-    zero_init_offsets: bool = True
-    trace_gate_init: float = 0.0
-    readout_init: float = 1.0
-    orthogonal_init: bool = False
-    text_init: bool = False
-    enable_surprise_gate: bool = True
-    enable_fast_weight: bool = True
-    enable_adaptive_loop: bool = True
-    enable_delta_rule: bool = True
-    lookback: bool = False
-    gated_mlp: bool = False
-
-    def __post_init__(self) -> None:
-        _require_at_least(1, self, "hidden_size", "num_hidden_layers", "num_heads", "mlp_ratio")
-        if not 0 <= self.dropout < 1:
-            raise ValueError(f"dropout must be at least 0 and less than 1, got {self.dropout}.")
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """What to train on, and how. With a track, the defaults are that track's protocol instead of those shown.
-
-    Args:
-        track: A built-in track, such as mutation.
+        track: A generated task to train on: a built-in track such as mutation, or your own class as module:Class.
         task: Changes to the track's task, as in `--task.gap 48`.
         curriculum: Easier tasks to train on first and in turn, each as changes to the task: `[{nops: 0}, {nops: 2}]`.
         curriculum_fraction: The share of the steps that they divide equally.
         dataset: A folder or Hub repository written by `tricore data`, to take the track's rows from.
-        text: What to train on instead: a text, gzip, JSONL, CSV or Parquet file, a folder of them, or a Hub dataset.
-        text_column: The column of a table to read. By default `text`, or else the only one that holds text.
-        text_config: The dataset's config.
-        text_split: The dataset's split. By default `train`.
-        text_max_tokens: Read only this many tokens from the start of `text`, its held-out end included.
-        tokenizer: A Hub or local tokenizer for `text`, such as openai-community/gpt2. By default bytes.
-        validation_fraction: The share at the end of `text` that is held out.
-        validation_text: Data to validate on instead of that share.
-        validation_split: A split to validate on instead, of `validation_text` or else of `text`.
-        validation_max_tokens: Score at most this many held-out tokens of text.
-        context: Tokens in each row of text.
-        steps: Optimizer steps.
-        batch_size: Rows in each step, over all processes.
-        optimizer: muon takes the blocks' large matrices, and leaves the other weights to AdamW.
-        learning_rate: The peak rate, from which a cosine leads down to 0.
-        warmup_fraction: The share of the steps over which the rate first rises.
-        weight_decay: The decoupled weight decay.
-        decay_all_weights: Whether weight decay also reaches norms, biases and the decay and rate parameters.
-        beta2: AdamW's second-moment decay.
-        max_grad_norm: The gradient norm to clip at.
-        mixed_precision: By default whatever `accelerate launch` was given, and otherwise none.
-        gradient_accumulation_steps: In how many parts each process takes its share of a batch, to save memory.
-        gradient_checkpointing: Whether to recompute each block in the backward pass, to save memory.
-        compile: Whether to compile the blocks, which repays its start-up time on large models.
-        cuda_graph: Whether to replay the whole step as a CUDA graph. By default, for small recipes on one GPU.
-        evaluations: How many times to validate during training.
-        seed: Seeds the weights and the training data.
     """
 
     track: str | None = None
@@ -138,111 +33,159 @@ class Recipe:
     curriculum: list[dict[str, int]] = field(default_factory=list)
     curriculum_fraction: float = 0.5
     dataset: str | None = None
-    text: str | None = None
-    text_column: str | None = None
-    text_config: str | None = None
-    text_split: str | None = None
-    text_max_tokens: int | None = None
-    tokenizer: str | None = None
-    validation_fraction: float = 0.1
-    validation_text: str | None = None
-    validation_split: str | None = None
-    validation_max_tokens: int = 4_000_000
-    context: int = 128
-    model: ModelRecipe = field(default_factory=ModelRecipe)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScheduleOptions:
+    """Where training starts, how long it goes on, and what it keeps.
+
+    Args:
+        init_from: A model to fine-tune: a run, a TriCore folder, a Hub name or a shipped checkpoint such as
+            tricore-books. It brings its shape and its tokenizer, and defaults that suit fine-tuning.
+        steps: The number of optimizer steps.
+        minutes: Train for this long instead of for a number of steps.
+        max_epochs: Take fewer steps, if `steps` would read the text more often than this.
+        batch_size: The number of sequences in each step, over all processes.
+        context: The number of tokens in each sequence of text.
+        schedule: How the learning rate falls to 0 after the warm-up. cosine falls all along. hold stays at the peak
+            until `decay_fraction` of the steps are left, so that `--resume` with more `--steps` can extend the run.
+        warmup_fraction: The share of the steps over which the learning rate first rises.
+        decay_fraction: The share of the steps over which the hold schedule falls.
+        evaluations: How many times to validate during training.
+        keep_best: Whether to keep the weights that validated best instead of the last ones.
+        seed: Seeds the weights and the order of the training data.
+    """
+
+    init_from: str | None = None
     steps: int = 2000
+    minutes: float | None = None
+    max_epochs: float | None = None
     batch_size: int = 8
-    optimizer: Literal["adamw", "muon"] = "adamw"
-    learning_rate: float = 3e-3
+    context: int = 128
+    schedule: Literal["cosine", "hold"] = "cosine"
     warmup_fraction: float = 0.05
+    decay_fraction: float = 0.3
+    evaluations: int = 4
+    keep_best: bool = False
+    seed: int = 42
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerOptions:
+    """The optimizer.
+
+    Args:
+        optimizer: muon takes the blocks' large matrices, and leaves the other weights to AdamW.
+        learning_rate: The peak learning rate.
+        weight_decay: The decoupled weight decay.
+        decay_all_weights: Whether weight decay also reaches norms, biases and the decay and rate parameters.
+        beta2: AdamW's second-moment decay.
+        max_grad_norm: The gradient norm to clip at.
+        mixed_precision: By default whatever `accelerate launch` was given. Otherwise text trains in bf16 where the
+            device is faster in it, and everything else in fp32.
+    """
+
+    optimizer: Literal["adamw", "muon"] = "muon"
+    learning_rate: float = 6e-3
     weight_decay: float = 0.1
     decay_all_weights: bool = False
     beta2: float = 0.99
     max_grad_norm: float = 1.0
     mixed_precision: Literal["no", "bf16", "fp16"] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpeedOptions:
+    """Time and memory. These may change when a run is resumed.
+
+    Args:
+        gradient_accumulation_steps: In how many parts each process takes its share of a batch, to save memory.
+        gradient_checkpointing: Whether to recompute each block in the backward pass, to save memory.
+        compile: Whether to compile the blocks, which repays its start-up time on large models.
+        cuda_graph: Whether to replay the whole step as a CUDA graph. By default, for small recipes on one GPU.
+    """
+
     gradient_accumulation_steps: int = 1
     gradient_checkpointing: bool = False
     compile: bool = False
     cuda_graph: bool | None = None
-    evaluations: int = 4
-    seed: int = 42
+
+
+# The data may have moved, and is recognised by its content. The parent's weights are in the checkpoint.
+_LIMITS_OF_TEXT = {"text_max_tokens", "validation_fraction", "validation_max_tokens"}
+_FREE_ON_RESUME = {x.name for x in fields(TextOptions) + fields(SpeedOptions)} - _LIMITS_OF_TEXT | {"dataset"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe(SpeedOptions, OptimizerOptions, ScheduleOptions, TextOptions, TrackOptions):
+    """What to train on, and how. Each option is an attribute, and those of the model are in `model`."""
+
+    model: ModelRecipe = field(default_factory=lambda: ModelRecipe(**TEXT_MODEL))
 
     def __post_init__(self) -> None:
         if (self.track is None) == (self.text is None):
             raise ValueError("Give exactly one of --track and --text.")
+        self.check_text_options()
+        require_between(1, math.inf, self, "context", "steps", "batch_size", "gradient_accumulation_steps")
+        require_between(0, math.inf, self, "weight_decay")
+        require_between(1e-12, math.inf, self, "learning_rate", "max_grad_norm", "minutes", "max_epochs")
+        require_between(0, 1, self, "warmup_fraction", "decay_fraction", "beta2")
+        require_between(0, 100_000, self, "evaluations")
+        require_between(0, 2**63 - 1, self, "seed")
+        if self.keep_best and not self.evaluations:
+            raise ValueError("--keep_best chooses among the validations, so --evaluations 0 needs --keep_best false.")
+        if self.schedule != "hold" and self.decay_fraction != ScheduleOptions.decay_fraction:
+            raise ValueError("--decay_fraction goes with --schedule hold.")
+        self._check_track()
+
+    def _check_track(self) -> None:
         if self.dataset is not None and self.track is None:
             raise ValueError("--dataset needs the --track to read from it.")
-        for name in (*_TEXT_OPTIONS, "text_max_tokens"):
-            if self.text is None and getattr(self, name) is not None:
-                raise ValueError(f"--{name} goes with --text, and a track brings its own data.")
-        if self.track is not None and self.validation_fraction != Recipe.validation_fraction:
-            raise ValueError("--validation_fraction goes with --text, and a track has its own held-out data.")
-        if not self.is_text and self.context != Recipe.context:
+        if self.task and self.track is None:
+            raise ValueError("--task changes a track's task, and text has none.")
+        if not self.is_text and self.context != ScheduleOptions.context:
             raise ValueError("--context is for text. A task's length follows from its --task options.")
-        _require_at_least(2, self, "validation_max_tokens")
-        if self.text_max_tokens is not None:
-            _require_at_least(2, self, "text_max_tokens")
-        if self.task:
-            if self.track is None:
-                raise ValueError("--task changes a track's task, and text has none.")
-            get_task(self.track, self.task)
-        if self.curriculum:
-            self._check_curriculum()
-        _require_at_least(1, self, "context", "steps", "batch_size", "gradient_accumulation_steps")
-        _require_at_least(0, self, "warmup_fraction", "weight_decay", "evaluations", "seed")
-        _require_at_least(1e-12, self, "learning_rate", "max_grad_norm")
-        if not 0 < self.validation_fraction < 1:
-            raise ValueError(f"validation_fraction must be between 0 and 1, got {self.validation_fraction}.")
-        if self.warmup_fraction > 1:
-            raise ValueError(f"warmup_fraction is a share of the steps, at most 1, got {self.warmup_fraction}.")
-
-    def _check_curriculum(self) -> None:
-        if self.is_text or self.dataset is not None:
-            raise ValueError("--curriculum needs a synthetic track's generator, and cannot use text or a --dataset.")
+        if not self.is_text and self.max_epochs is not None:
+            raise ValueError("--max_epochs is for text. A task makes fresh samples at every step.")
+        if self.curriculum and (self.is_text or self.dataset is not None or self.minutes is not None):
+            raise ValueError("--curriculum needs a synthetic track's generator, and no text, --dataset or --minutes.")
         if not 0 < self.curriculum_fraction <= 1:
             raise ValueError(f"curriculum_fraction must be above 0 and at most 1, got {self.curriculum_fraction}.")
-        *stages, last = self.tasks()
-        for stage in stages:
-            if stage.token_names() != last.token_names():
-                raise ValueError(f"The curriculum's {stage} has other tokens than {last}. They must be the same.")
+        if self.task or self.curriculum:
+            *stages, last = self.tasks()
+            for stage in stages:
+                if stage.token_names() != last.token_names():
+                    raise ValueError(f"The curriculum's {stage} has other tokens than {last}. They must be the same.")
 
-    def tasks(self) -> list[Task]:
+    def tasks(self) -> "list[Task]":
         """A synthetic track's tasks in the order of training. The last is the one that is scored."""
+        from tricore_hf.data.tasks.tracks import get_task
+
         return [get_task(str(self.track), self.task | changes) for changes in (*self.curriculum, {})]
 
     @property
     def is_text(self) -> bool:
-        return self.track is None or get_track(self.track).task is None
+        return self.track in (None, "source_code")
 
     @classmethod
-    def for_track(cls, name: str, architecture: Architecture = "tricore") -> Self:
+    def for_track(cls, name: str, architecture: str = "tricore") -> Self:
         """A track's protocol."""
-        track = get_track(name)
-        model = ModelRecipe(architecture, track.hidden_size, num_hidden_layers=1, max_loops=track.max_loops)
-        recipe = cls(
-            track=name,
-            model=model,
-            steps=track.steps,
-            batch_size=track.batch_size,
-            learning_rate=track.learning_rate,
-            warmup_fraction=0.0,
-            weight_decay=0.01,
-            beta2=0.999,
-        )
-        if track.task is None:
-            return replace(recipe, context=SOURCE_CODE_CONTEXT)
-        if architecture == "gpt2":
-            return recipe.changed(model={"num_hidden_layers": 2, "mlp_ratio": 2.0})
-        roles = {"discover_roles": True, "use_token_gate_table": True, "fast_decay_init": 30.0}
-        return recipe.changed(model={**roles, **track.tricore})
+        model, training = track_protocol(name, architecture)
+        return cls(track=name, model=ModelRecipe(**model), **training)
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:
-        return cls(**{**values, "model": ModelRecipe(**values["model"])})
+        """A stored recipe. The oldest name no optimizer, because there was only AdamW."""
+        return cls(**{"optimizer": "adamw", **values, "model": ModelRecipe(**values["model"])})
+
+    def options(self) -> dict[str, Any]:
+        """Every value under its option's name, such as `steps` or `model.hidden_size`."""
+        values = asdict(self)
+        return {f"model.{name}": value for name, value in values.pop("model").items()} | values
 
     def check_continues(self, earlier: Self) -> None:
         """Raise unless a run of `earlier` that goes on under this recipe is still the same run."""
-        now, before = (asdict(x) | {f"model.{k}": v for k, v in asdict(x.model).items()} for x in (self, earlier))
+        now, before = self.options(), earlier.options()
         now["mixed_precision"] = self.mixed_precision or earlier.mixed_precision
         names = [name for name in now if name not in _FREE_ON_RESUME and now[name] != before[name]]
         if names:
@@ -251,17 +194,19 @@ class Recipe:
 
     def changed(self, model: Mapping[str, Any] | None = None, **changes: Any) -> Self:
         """A copy with some fields replaced, those of the model included."""
+        self.model.check_takes(model or {})
         return replace(self, model=replace(self.model, **model or {}), **changes)
 
 
 @dataclass(frozen=True)
 class RunOptions:
-    """Where and how a recipe runs. None of this changes the result.
+    """Where and how a recipe runs.
 
     Args:
         output_dir: The folder for the model and its run record.
         overwrite: Whether to replace a run that is already there.
-        resume: Whether to go on from the folder's checkpoint, if it has one.
+        resume: Whether to go on with the folder's run, if it has one. Options that are not given are that run's.
+        device: Where to train, such as cpu or cuda:1. By default a CUDA GPU if there is one, and otherwise the CPU.
         checkpoint_seconds: How long to train between checkpoints.
         trackers: accelerate's trackers to log to, as in `--trackers [tensorboard]`.
         progress: Whether to show a progress bar.
@@ -273,8 +218,24 @@ class RunOptions:
     checkpoint_seconds: float = 120.0
     trackers: list[str] = field(default_factory=list)
     progress: bool = True
+    device: str | None = None
 
     def __post_init__(self) -> None:
-        _require_at_least(0, self, "checkpoint_seconds")
+        require_between(0, math.inf, self, "checkpoint_seconds")
+        if not self.output_dir:  # as from an unset shell variable, which must not mean the working directory
+            raise ValueError("--output_dir is empty.")
         if self.overwrite and self.resume:
             raise ValueError("Give --overwrite or --resume, not both.")
+
+
+@dataclass(frozen=True)
+class HubOptions:
+    """Where to publish the finished model.
+
+    Args:
+        push_to_hub: A Hub repository, as `user/name`.
+        public: Whether to create it public instead of private.
+    """
+
+    push_to_hub: str | None = None
+    public: bool = False

@@ -1,7 +1,6 @@
 """One optimizer step, for any model, on any number of processes."""
 
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -12,46 +11,29 @@ from torch.nn import functional
 from transformers import PreTrainedModel
 
 from tricore_hf.cuda_graph import CudaGraphed
+from tricore_hf.devices import has_fast_bf16
 from tricore_hf.train.models import blocks_of
 from tricore_hf.train.optimizer import build_optimizer, set_learning_rate
 from tricore_hf.train.recipe import Recipe
+from tricore_hf.train.sharding import placed_like, sharded
 from tricore_hf.train.sources.base import Batch, shifted
 
 # Tokens × width × layers, above which the GPU is busy anyway and a graph's private memory pool only costs.
 _LARGEST_GRAPHED_STEP = 2**26
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def _uses_cuda_graph(recipe: Recipe, accelerator: Accelerator, tokens: int) -> bool:
     possible = (
         accelerator.device.type == "cuda"
         and accelerator.distributed_type == "NO"
-        and accelerator.scaler is None
+        and recipe.mixed_precision != "fp16"
         and not recipe.gradient_checkpointing
-        and not recipe.curriculum  # whose rows change length
     )
     if recipe.cuda_graph and not possible:
-        raise ValueError("cuda_graph needs one process on a GPU, without fp16, gradient checkpointing or a curriculum.")
+        raise ValueError("cuda_graph needs one process on a GPU, without fp16 or gradient checkpointing.")
     small = tokens * recipe.model.hidden_size * recipe.model.num_hidden_layers <= _LARGEST_GRAPHED_STEP
     return possible and small if recipe.cuda_graph is None else recipe.cuda_graph
-
-
-def _sharded(model: PreTrainedModel, accelerator: Accelerator) -> PreTrainedModel:
-    """One FSDP2 unit for each block, and one for the rest.
-
-    accelerate's own wrapping would round the decays to 16 bits, which autocast does not, and would free the head
-    between the chunks of the loss.
-    """
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
-
-    if not accelerator.is_fsdp2:
-        raise ValueError("Only version 2 of FSDP is supported. Set fsdp_version: 2 in the launch config.")
-    # The views are the gates, which nothing writes to.
-    warnings.filterwarnings("ignore", r"FSDP2-wrapped module \(FSDPTriCoreBlock\) returned a view")
-    mesh = init_device_mesh(accelerator.device.type, (accelerator.num_processes,))
-    for block in blocks_of(model):
-        fully_shard(block, mesh=mesh, reshard_after_forward=accelerator.state.fsdp_plugin.reshard_after_forward)
-    return fully_shard(model, mesh=mesh, reshard_after_forward=False)
 
 
 class Stepper:
@@ -70,26 +52,34 @@ class Stepper:
         model.loss_type = "ForCausalLM"  # Transformers cannot tell from a name such as GPT2LMHeadModel
         model.train()
         self.model = (
-            _sharded(model, accelerator) if accelerator.distributed_type == "FSDP" else accelerator.prepare(model)
+            sharded(model, accelerator) if accelerator.distributed_type == "FSDP" else accelerator.prepare(model)
         )
-        self._optimizer_in_graph = self.graphed and recipe.optimizer == "adamw"
-        optimizer = build_optimizer(model, recipe, self._optimizer_in_graph)
-        self.optimizer = accelerator.prepare_optimizer(optimizer, device_placement=False)  # it has no state yet
+        muon_dtype = torch.bfloat16 if has_fast_bf16(accelerator.device) else torch.float32
+        self.muon_precision = str(muon_dtype).removeprefix("torch.") if recipe.optimizer == "muon" else None
+        self.optimizer = build_optimizer(model, recipe, self.graphed, muon_dtype)
+        self.scaler = torch.amp.GradScaler(accelerator.device.type, enabled=recipe.mixed_precision == "fp16")
         self._settings: dict[str, Any] = {"use_cache": False}
         if model.config.model_type == "tricore" and not next_token_weight:
             self._settings["logits_to_keep"] = 1  # the labels are then scored without holding all the logits
-        self._update: Callable[..., Sequence[Tensor]] = CudaGraphed(self._run) if self.graphed else self._run
+        self._update: Callable[..., Sequence[Tensor]] = self._run
+        self._graphed_shape: torch.Size | None = None
 
     def __call__(self, batch: Batch, learning_rate: float) -> Tensor:
         """Returns this process's loss, without waiting for the device."""
         set_learning_rate(self.optimizer, learning_rate)
+        if self.graphed and batch["input_ids"].shape != self._graphed_shape:  # a curriculum's rows change length
+            self._update, self._graphed_shape = CudaGraphed(self._run), batch["input_ids"].shape
         (loss,) = self._update(*(batch[name] for name in ("input_ids", "targets", "position_ids") if name in batch))
-        if not self._optimizer_in_graph:
-            self.optimizer.step()
         return loss
 
+    @torch.no_grad()
+    def set_weights(self, weights: Mapping[str, Tensor]) -> None:
+        for name, parameter in self.accelerator.unwrap_model(self.model).named_parameters():
+            parameter.copy_(placed_like(parameter, weights[name]))
+
     def _loss(self, ids: Tensor, targets: Tensor, position_ids: Tensor | None = None) -> Tensor:
-        with self.accelerator.autocast():
+        dtype = _DTYPES.get(self.recipe.mixed_precision or "no")
+        with torch.autocast(ids.device.type, dtype, enabled=dtype is not None):
             output = self.model(ids, position_ids=position_ids, labels=ids, shift_labels=targets, **self._settings)
         if not self.next_token_weight:
             return output.loss
@@ -104,9 +94,10 @@ class Stepper:
             with nullcontext() if index == parts - 1 else accelerator.no_sync(self.model):
                 # Every row has as many targets as any other, so the parts' means weigh the same.
                 loss = self._loss(*(x.contiguous() for x in part)) / parts
-                accelerator.backward(loss)
+                self.scaler.scale(loss).backward()
             losses.append(loss.detach())
-        accelerator.clip_grad_norm_(self.model.parameters(), self.recipe.max_grad_norm)
-        if self._optimizer_in_graph:
-            self.optimizer.step()
+        self.scaler.unscale_(self.optimizer)
+        torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.recipe.max_grad_norm, foreach=True)
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
         return (torch.stack(losses).sum(),)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin
-from accelerate.state import AcceleratorState, PartialState
+from accelerate.state import PartialState
 
 from tricore_hf.train import loop
 from tricore_hf.train.interrupts import Interrupted
@@ -40,7 +40,6 @@ for name, values in json.loads((folder / "recipes.json").read_text()).items():
     loop.Stepper = sharded_stepper if name.startswith("fsdp") else plain_stepper
     stops = 0
     for _ in range(2):
-        AcceleratorState._reset_state()
         PartialState(cpu=True).distributed_type = DistributedType.MULTI_CPU
         try:
             train(Recipe.from_dict(values), RunOptions(str(folder / name), resume=True, progress=False))

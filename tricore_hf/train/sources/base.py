@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from tricore_hf.data.task import stream_seed
+from tricore_hf.data.tasks.task import stream_seed
 from tricore_hf.loss_tricore import IGNORED_LABEL
 
 # `input_ids`, the `targets` that the same positions must predict and, for packed documents, `position_ids`.
@@ -28,6 +28,17 @@ class Source(ABC):
     generation_defaults: dict[str, Any]
     next_token_weight = 0.0
     fingerprint = ""  # of stored data, so that a run is not resumed on other data
+    account: dict[str, Any] | None = None  # of what was read and skipped
+    training_tokens: int | None = None  # where they are finite
+
+    @property
+    def vocab_size(self) -> int:
+        """It reaches the highest id, since a tokenizer's ids may have gaps."""
+        return max(self.tokenizer.get_vocab().values()) + 1
+
+    def describe(self) -> str:
+        """The account of what was read, for people."""
+        return ""
 
     def load(self) -> None:  # noqa: B027
         """Read any stored data, which can take long."""

@@ -4,7 +4,7 @@ from statistics import fmean
 
 import torch
 
-from tricore_hf.data.task import Samples, Task, answers_of, stream_seed
+from tricore_hf.data.tasks.task import Samples, Task, answers_of, stream_seed
 from tricore_hf.data.tokenizers import task_tokenizer
 from tricore_hf.loss_tricore import IGNORED_LABEL
 from tricore_hf.metrics import formulas
@@ -51,7 +51,7 @@ class TaskSource(Source):
         (index, offset), task = divmod(step, steps), self.task_at(step)
         if self._block_key != (task, index, device):
             samples = self.training_block(task, index, steps * self.recipe.batch_size, device)
-            self._block = {"input_ids": samples["input_ids"], "targets": shifted(samples["labels"])}
+            self._block = {name: samples[name] for name in ("input_ids", "targets")}
             self._block_key = (task, index, device)
         return {name: x.unflatten(0, (steps, -1))[offset, rows] for name, x in self._block.items()}
 
@@ -83,21 +83,25 @@ class StoredTaskSource(TaskSource):
                 "Pass the --task options that they were exported with."
             )
         self.fingerprint = Hasher.hash(repr([(len(x), x[:64]["text"], x[-64:]["text"]) for x in dataset.values()]))
-        self.splits = dataset.with_format("torch", columns=list(self.task.sample(1, 0)))
+        self.splits = dataset.remove_columns(["text", "task"]).with_format("torch")
+
+    def _rows(self, split: str, rows: list[int] | slice) -> Samples:
+        samples = self.splits[split][rows]
+        samples["targets"] = shifted(samples.pop("labels"))
+        return samples
 
     def training_block(self, task: Task, index: int, count: int, device: torch.device) -> Samples:
-        stored = self.splits["train"]
-        rows = [shuffled_item(self.recipe.seed, index * count + i, len(stored)) for i in range(count)]
-        return {name: x.to(device) for name, x in stored[rows].items()}
+        stored = len(self.splits["train"])
+        rows = [shuffled_item(self.recipe.seed, index * count + i, stored) for i in range(count)]
+        return {name: x.to(device) for name, x in self._rows("train", rows).items()}
 
     def held_out(self, split: str) -> Samples:
-        return self.splits[split][:]
+        return self._rows(split, slice(None))
 
 
 def score_samples(predict: Predict, task: Task, samples: Samples) -> Metrics:
     """A model's scores on samples of a task, and the floor on the same samples."""
-    ids, answers = samples["input_ids"], answers_of(samples)
-    targets = shifted(samples["labels"])
+    ids, targets, answers = samples["input_ids"], samples["targets"], answers_of(samples)
     losses, likeliest = predict({"input_ids": ids, "targets": shifted(ids) if task.next_token_weight else targets})
     predictions = likeliest[targets != IGNORED_LABEL].view_as(answers)
     metrics: Metrics = formulas.query_accuracy(predictions, answers)

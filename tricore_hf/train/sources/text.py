@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from transformers import PreTrainedTokenizerFast
 
-from tricore_hf.data.corpus import Corpus, is_hub_name, overlap
+from tricore_hf.data.corpus.documents import Corpus, is_hub_name, overlap
 from tricore_hf.data.encoding import byte_tokens, encode_documents
-from tricore_hf.data.task import stream_seed
+from tricore_hf.data.tasks.task import stream_seed
 from tricore_hf.data.text import python_source
 from tricore_hf.data.tokenizers import text_tokenizer
 from tricore_hf.data.tokens import Tokens, store_tokens
@@ -90,6 +90,7 @@ class TextSource(Source):
         recipe = self.recipe
         self.splits = text_splits(recipe, self.tokenizer)
         self.fingerprint = repr([len(self.tokenizer), *(x.fingerprint for x in self.splits.values())])
+        self.training_tokens = len(self.splits["train"])
         origin = recipe.text or recipe.track
         for split, name in (("train", origin), ("validation", recipe.validation_text or origin)):
             if len(self.splits[split]) <= recipe.context:

@@ -15,6 +15,7 @@ from tricore_hf.loss_tricore import IGNORED_LABEL
 Samples = dict[str, Tensor]
 END = 0  # the id of `;`
 HELD_OUT_SAMPLES = {"validation": 256, "test": 2048}
+_LARGEST_PARAMETER = 10**8
 
 
 def stream_seed(seed: int, stream: str, index: int = 0) -> int:
@@ -62,16 +63,15 @@ def statements(*words: Tensor | int) -> Tensor:
 def assemble(body: list[Tensor], queries: Tensor, answers: Tensor, asked_at: int) -> Samples:
     """Join statements into rows that end with the queries. Word `asked_at` of a query must predict its answer."""
     input_ids = torch.cat([part.flatten(1) for part in (*body, queries)], 1)
-    labels = torch.full_like(input_ids, IGNORED_LABEL)
-    # Transformers shifts labels, so an answer stands one place after the position that predicts it.
-    labels[:, -queries[0].numel() + asked_at + 1 :: queries.shape[-1]] = answers
-    return {"input_ids": input_ids, "labels": labels}
+    targets = torch.full_like(input_ids, IGNORED_LABEL)
+    targets[:, -queries[0].numel() + asked_at :: queries.shape[-1]] = answers
+    return {"input_ids": input_ids, "targets": targets}
 
 
 def answers_of(samples: Samples) -> Tensor:
     """[count, queries]."""
-    labels = samples["labels"]
-    return labels[labels != IGNORED_LABEL].view(len(labels), -1)
+    targets = samples["targets"]
+    return targets[targets != IGNORED_LABEL].view(len(targets), -1)
 
 
 @dataclass(frozen=True)
@@ -83,15 +83,16 @@ class Task(ABC):
     def __post_init__(self) -> None:
         for parameter in fields(self):
             value = getattr(self, parameter.name)
-            self.require(type(value) is int and value >= 0, f"{parameter.name} must be a whole number of at least 0")
+            rule = f"{parameter.name} must be a whole number from 0 to {_LARGEST_PARAMETER:,}"
+            self.require(type(value) is int and 0 <= value <= _LARGEST_PARAMETER, rule)
 
     def require(self, condition: bool, rule: str) -> None:
         if not condition:
             raise ValueError(f"Impossible task {self}: {rule}.")
 
     def sample(self, count: int, seed: int, device: torch.device | str = "cpu") -> Samples:
-        """`input_ids` and `labels` [count, length], and whatever else the task's metrics need."""
-        return self._generate(Draws(count, seed, device))
+        """`count` samples, which depend only on the seed and the kind of device."""
+        return self.generate(Draws(count, seed, device))
 
     @property
     def length(self) -> int:
@@ -102,15 +103,23 @@ class Task(ABC):
         return self.sample(count or HELD_OUT_SAMPLES[split], stream_seed(0, split))
 
     @abstractmethod
-    def _generate(self, draws: Draws) -> Samples: ...
+    def generate(self, draws: Draws) -> Samples:
+        """`input_ids` and `targets` [draws.count, length], and whatever else the task's metrics need.
+
+        A target is what the model must predict after reading that position, or -100. All rows have equally many.
+        """
 
     @abstractmethod
     def token_names(self) -> list[str | None]:
         """A readable name for each id of the vocabulary; None for ids that are never used."""
 
-    @abstractmethod
     def guess(self, input_ids: Tensor) -> Tensor:
-        """The answers [count, queries] of the best known rule that looks nothing up. Its accuracy is the floor."""
+        """The answers [count, queries] of the best known rule that looks nothing up. Its accuracy is the floor.
+
+        Unless a task knows better, that is always the answer that is commonest in the validation samples.
+        """
+        answers = answers_of(self.held_out("validation"))
+        return answers.flatten().mode().values.expand(len(input_ids), answers.shape[1])
 
     def stretched(self) -> "Task | None":
         """The longer version on which a trained model is also tested, if there is one."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from tricore_hf.data.task import Draws, Samples, Task, statements
+from tricore_hf.data.tasks.task import Draws, Samples, Task, statements
 from tricore_hf.loss_tricore import IGNORED_LABEL
 
 # The (tokens, pairs) whose mean accuracy is the benchmark's score.
@@ -27,14 +27,14 @@ class Mqar(Task):
         self.require(1 <= self.pairs <= self.tokens // 4, "needs 1 ≤ pairs ≤ tokens / 4")
         self.require(self.pairs < self.vocabulary // 2, "needs pairs < vocabulary / 2")
 
-    def _generate(self, draws: Draws) -> Samples:
+    def generate(self, draws: Draws) -> Samples:
         first_value, slots = self.vocabulary // 2, self.tokens // 2 - self.pairs
         keys = 1 + draws.distinct(torch.ones(first_value - 1), self.pairs)
         values = first_value + draws.distinct(torch.ones(first_value), self.pairs)
         asked_at = 2 * (self.pairs + draws.distinct(torch.arange(1.0, slots + 1) ** _SLOT_EXPONENT, self.pairs))
         input_ids = torch.cat([statements(keys, values).flatten(1), draws.below(self.vocabulary, 2 * slots)], 1)
-        labels = torch.full_like(input_ids, IGNORED_LABEL).scatter(1, asked_at + 1, values)
-        return {"input_ids": input_ids.scatter(1, asked_at, keys), "labels": labels}
+        targets = torch.full_like(input_ids, IGNORED_LABEL).scatter(1, asked_at, values)
+        return {"input_ids": input_ids.scatter(1, asked_at, keys), "targets": targets}
 
     def token_names(self) -> list[str | None]:
         half = self.vocabulary // 2

@@ -6,7 +6,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from tricore_hf.data.task import END, Draws, Samples, Task, assemble, padded_vocabulary, statements
+from tricore_hf.data.tasks.task import END, Draws, Samples, Task, assemble, padded_vocabulary, statements
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class ProgramTask(Task):
 class Infix(ProgramTask):
     """`LET alias = var ;`, `SET var = literal ;`, `NOP var = ; ;` and then `RET alias = ; ;`."""
 
-    def _generate(self, draws: Draws) -> Samples:
+    def generate(self, draws: Draws) -> Samples:
         equals, let, assign, ret, nop = self.keyword_ids()
         aliases, variables, literals = draws.entities(3, self.tier_size, self.variables).unbind(1)
         asked = draws.orders(self.variables)[:, : self.queries]
@@ -111,7 +111,7 @@ class Bytecode(ProgramTask):
     keywords: ClassVar[tuple[str, ...]] = ("LET", "ALIAS", "NOP", "RET")
     next_token_weight: ClassVar[float] = 0.25
 
-    def _generate(self, draws: Draws) -> Samples:
+    def generate(self, draws: Draws) -> Samples:
         let, alias, nop, ret = self.keyword_ids()
         aliases, variables, literals = draws.entities(3, self.tier_size, self.variables).unbind(1)
         body = [

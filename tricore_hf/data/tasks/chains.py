@@ -5,7 +5,7 @@ from string import ascii_lowercase
 
 from torch import Tensor
 
-from tricore_hf.data.task import END, Draws, Samples, Task, assemble, padded_vocabulary, statements
+from tricore_hf.data.tasks.task import END, Draws, Samples, Task, assemble, padded_vocabulary, statements
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Chains(Task):
         self.require(1 <= self.queries <= self.chains <= self.tier_size, "needs 1 ≤ queries ≤ chains ≤ tier_size")
         self.require(self.gap % 2 == 0, "the gap must be even")
 
-    def _generate(self, draws: Draws) -> Samples:
+    def generate(self, draws: Draws) -> Samples:
         entities = draws.entities(self.hops + 1, self.tier_size, self.chains)
         facts = draws.shuffled(statements(entities[:, :-1], entities[:, 1:], END))
         # Drawn uniformly: distractors in chain order would let position stand in for hops.

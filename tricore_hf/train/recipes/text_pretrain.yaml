@@ -1,5 +1,5 @@
 # The size of GPT-2 small, on 2.6B tokens of a Hub dataset. Each process holds 256 / (8 × processes) rows at a time.
-#   accelerate launch --config_file training/accelerate/ddp.yaml training/train.py --config training/recipes/text_pretrain.yaml
+#   accelerate launch --config_file training/accelerate/ddp.yaml training/train.py --config text_pretrain
 text: HuggingFaceFW/fineweb-edu
 text_config: sample-10BT
 text_max_tokens: 2_650_000_000
@@ -15,6 +15,7 @@ model:
   tie_word_embeddings: true
   text_init: true
   gate_gain: 1.0
+  fast_decay_init: 4.5
 context: 1024
 batch_size: 256
 gradient_accumulation_steps: 8

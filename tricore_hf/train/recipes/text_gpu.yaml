@@ -1,5 +1,5 @@
 # 3.4M parameters on 82M bytes: minutes on one GPU.
-#   tricore train --config training/recipes/text_gpu.yaml --text books.txt
+#   tricore train --config text_gpu --text books.txt
 model:
   hidden_size: 256
   num_hidden_layers: 4
@@ -10,6 +10,7 @@ model:
   tie_word_embeddings: true
   text_init: true
   gate_gain: 1.0
+  fast_decay_init: 4.5
 context: 512
 batch_size: 32
 steps: 5000

@@ -1,5 +1,5 @@
 # nanoGPT's CPU setting, with 0.87M parameters: a few minutes on a CPU.
-#   tricore train --config training/recipes/text_cpu.yaml --text input.txt
+#   tricore train --config text_cpu --text input.txt
 model:
   hidden_size: 128
   num_hidden_layers: 4

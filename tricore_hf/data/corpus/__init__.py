@@ -1,0 +1,1 @@
+"""Users' files and datasets, from their rows to their tokens."""

@@ -1,0 +1,1 @@
+"""The generated tasks: chains, programs and MQAR."""

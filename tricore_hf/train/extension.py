@@ -1,0 +1,47 @@
+"""Makes a run longer. A run on the hold schedule keeps its state from just before the learning rate falls."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from tricore_hf.train.checkpoint import is_foreign, read_header
+from tricore_hf.train.recipe import Recipe
+from tricore_hf.train.run_folder import RunFolder
+
+BRANCH_POINT_NAME = "before_decay.safetensors"
+
+
+def is_extension(recipe: Recipe, stored: Recipe) -> bool:
+    """Whether the recipe asks for another length. Raises if the stored run cannot be extended to it."""
+    if (recipe.steps, recipe.minutes) == (stored.steps, stored.minutes):
+        return False
+    if stored.schedule != "hold":
+        name = "steps" if recipe.minutes == stored.minutes else "minutes"
+        raise ValueError(
+            f"Cannot resume with a different recipe: {name} was {getattr(stored, name)} and is now "
+            f"{getattr(recipe, name)}. Only a run with --schedule hold can be extended. To train a finished model "
+            "further, name it in --init_from."
+        )
+    replace(recipe, steps=stored.steps, minutes=stored.minutes).check_continues(stored)
+    return True
+
+
+def checkpoint_to_extend(recipe: Recipe, stored: Recipe, folder: RunFolder) -> Path:
+    """The run's latest checkpoint at the peak learning rate."""
+    if folder.is_unfinished:
+        progress = read_header(folder.checkpoint)["progress"]
+        path = folder.checkpoint if progress["branch_step"] is None else folder.path / BRANCH_POINT_NAME
+    else:
+        progress, path = (folder.record or {})["history"][-1], folder.path / BRANCH_POINT_NAME
+    steps = progress["step"] if stored.minutes else stored.steps
+    minutes = stored.minutes or progress["seconds"] / 60
+    if recipe.steps <= steps if recipe.minutes is None else recipe.minutes <= minutes:
+        raise ValueError(f"A run can only be made longer, and this one has {steps:,} steps in {minutes:.3g} minutes.")
+    if not path.exists():
+        raise FileNotFoundError(f"Cannot extend the run: {path} is gone. Name the run in --init_from instead.")
+    return path
+
+
+def remove_branch_point(folder: Path) -> None:
+    """For a run that replaces one on the hold schedule."""
+    if (path := folder / BRANCH_POINT_NAME).exists() and not is_foreign(path):
+        path.unlink()
