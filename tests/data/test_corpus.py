@@ -11,7 +11,7 @@ import pytest
 
 from tests.hub.stand_in import Repository, StandInHub
 from tricore_hf.data.corpus.documents import Corpus, absolute
-from tricore_hf.data.text import PIECE_LENGTH
+from tricore_hf.data.corpus.files import PIECE_LENGTH
 
 DOCUMENTS = ['Say "é", then\n\nstop; go on.', "NA", "null", "007", "2024-01-01", " 1.50 ", "a\u2028b"]
 CELLS = [*DOCUMENTS[:3], None, "", " \n", *DOCUMENTS[3:]]

@@ -8,9 +8,9 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
-from tricore_hf.data.encoding import encode_documents
+from tricore_hf.data.corpus.encoding import encode_documents
+from tricore_hf.data.corpus.tokens import store_tokens
 from tricore_hf.data.tokenizers import END_OF_DOCUMENT, byte_tokenizer, text_tokenizer
-from tricore_hf.data.tokens import store_tokens
 
 WORDS = ["the", "café's", "naïve", "fox", "日本語", "🙂", "12345", "jumps,", "\n", "\n\n", "   ", "===="]
 TEXT = " ".join(random.Random(0).choices(WORDS, k=3000)) + "=" * 5001 + " the end \n"

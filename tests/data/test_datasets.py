@@ -7,8 +7,8 @@ from tests.data.test_mqar import assert_keys_are_asked_once
 from tests.data.test_tasks import assert_labels_are_right
 from tricore_hf.cli import main
 from tricore_hf.data.builders import load_track
+from tricore_hf.data.source_code import python_source
 from tricore_hf.data.tasks.tracks import TRACKS, get_task
-from tricore_hf.data.text import python_source
 from tricore_hf.train.recipe import Recipe
 from tricore_hf.train.record import read_record
 from tricore_hf.train.sources import load_source

@@ -5,9 +5,9 @@ import torch
 
 from tests.data.test_corpus import as_jsonl, write
 from tests.train.conftest import TEXT
-from tricore_hf.data.encoding import encode_documents
+from tricore_hf.data.corpus.encoding import encode_documents
 from tricore_hf.data.tokenizers import byte_tokenizer
-from tricore_hf.data.tokens import store_tokens
+from tricore_hf.data.corpus.tokens import store_tokens
 from tricore_hf.train.models import build_model
 from tricore_hf.train.optimizer import learning_rate
 from tricore_hf.train.recipe import Recipe
@@ -119,7 +119,7 @@ def test_every_token_but_the_first_is_scored_once(context, monkeypatch):
         assert (batch["position_ids"][batch["input_ids"] == 11] == 0).all()
         return batch["targets"].clamp(min=0).float(), batch["input_ids"] + 1
 
-    monkeypatch.setattr(text_source, "_TOKENS_PER_READ", 15)
+    monkeypatch.setattr("tricore_hf.train.sources.windows._TOKENS_PER_READ", 15)
     tokens = store_tokens(encode_documents([[bytes(x).decode()] for x in (range(11), range(11, 20))], byte_tokenizer()))
     metrics = text_source.score_text(predict, tokens, Recipe(text="unused", context=context))
     nats = sum(range(20)) + 256

@@ -1,15 +1,10 @@
-"""Score a trained run."""
+"""Score a model."""
 
+import sys
 from functools import partial
+from typing import Literal
 
 from tricore_hf.commands.printing import format_metrics
-from tricore_hf.data.corpus.documents import Corpus
-from tricore_hf.loading import load_model
-from tricore_hf.prompts import check_length
-from tricore_hf.train.recipe import Recipe
-from tricore_hf.train.record import read_record
-from tricore_hf.train.sources import load_source
-from tricore_hf.train.sources.text import read_corpus, score_text, separate_validation, text_splits
 
 
 def run(
@@ -19,56 +14,44 @@ def run(
     text_column: str | None = None,
     text_config: str | None = None,
     text_split: str | None = None,
+    text_include: str | None = None,
+    text_encoding: str | None = None,
     context: int | None = None,
     max_tokens: int | None = None,
     task: dict[str, int] | None = None,
     device: str | None = None,
+    dtype: Literal["float32", "bfloat16", "float16", "fp32", "bf16", "fp16"] = "float32",
 ) -> None:
-    """Score a run on its held-out data, or on other data.
+    """Score any causal model on a text, or a run on its held-out data.
 
     Args:
-        checkpoint: A run's folder.
-        text: A file, a folder or a Hub dataset to score in full, in place of the run's held-out text.
+        checkpoint: A run, any Transformers folder, a Hub name or a shipped checkpoint.
+        text: A file, a folder or a Hub dataset to score in full, in place of a run's held-out text.
         text_column: The column of `text` to read. By default as in training.
         text_config: The dataset's config.
         text_split: The dataset's split. By default `train`.
-        context: Tokens in each row of text. By default the training context.
+        text_include: Which of a folder's files to read, as in "*.py,*.md".
+        text_encoding: The files' encoding, such as cp1252 or utf-16. By default UTF-8.
+        context: Tokens in each window. By default a run's own, and otherwise 1,024 or the model's limit if lower.
         max_tokens: Score only this many tokens from the start of the text.
         task: Changes to the track's task, as in `--task.gap 48`.
         device: Where to run, such as cpu or cuda:1. By default a CUDA GPU if there is one, and otherwise the CPU.
+        dtype: The precision of the weights. bfloat16 halves a large model's memory.
     """
-    from accelerate import Accelerator
+    reading = (text_column, text_config, text_split, text_include, text_encoding)
+    if text is None and any(reading):
+        raise ValueError("--text_column, --text_config, --text_split, --text_include and --text_encoding need --text.")
+    from tricore_hf.data.corpus.documents import Corpus
+    from tricore_hf.train.evaluation import evaluate_model
 
-    from tricore_hf.train.scoring import predict
-
-    if text is None and (text_column or text_config or text_split):
-        raise ValueError("--text_column, --text_config and --text_split go with --text.")
-    if max_tokens is not None and max_tokens < 2:
-        raise ValueError("Scoring needs at least two tokens.")
-    record = read_record(checkpoint)
-    recipe = Recipe.from_dict(record["recipe"])
-    if not recipe.is_text and (text, context, max_tokens) != (None, None, None):
-        raise ValueError(f"--text, --context and --max_tokens are for text, and this run is on {recipe.track}.")
-    recipe = recipe.changed(task=recipe.task | (task or {}), context=recipe.context if context is None else context)
-    model, tokenizer = load_model(checkpoint, device)
-    predictor = partial(predict, model, Accelerator(cpu=model.device.type == "cpu"))
-    if not recipe.is_text:
-        source = load_source(recipe.changed(dataset=None) if task else recipe)
-        if source.tokenizer.get_vocab() != tokenizer.get_vocab():
-            raise ValueError("These --task options change the vocabulary, so the model's ids would mean other words.")
-        check_length(model, source.longest_row)
-        print(format_metrics(source.evaluate(predictor, final=True)))
-        return
-    check_length(model, recipe.context)
-    if text is None:
-        tokens = (separate_validation(recipe, tokenizer) or text_splits(recipe, tokenizer)["test"])[:max_tokens]
-        if tokens.fingerprint not in record["data_fingerprint"]:
-            raise ValueError(
-                "The run's data has changed, so its end is no longer held out. Name other data with --text."
-            )
-    else:
-        corpus = Corpus(text, text_column or recipe.text_column, text_config, text_split)
-        tokens = read_corpus(corpus, tokenizer, max_tokens)
-    if len(tokens) < 2:
-        raise ValueError(f"{text or recipe.text} is too short: scoring needs at least two tokens.")
-    print(format_metrics(score_text(predictor, tokens, recipe)))
+    metrics = evaluate_model(
+        checkpoint,
+        None if text is None else Corpus(text, *reading),
+        context=context,
+        max_tokens=max_tokens,
+        task=task,
+        device=device,
+        dtype={"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}.get(dtype, dtype),
+        report=partial(print, file=sys.stderr),
+    )
+    print(format_metrics(metrics))

@@ -8,9 +8,9 @@ import datasets
 import pyarrow as pa
 import torch
 
+from tricore_hf.data.source_code import python_source
 from tricore_hf.data.tasks.task import Samples, stream_seed
 from tricore_hf.data.tasks.tracks import SOURCE_CODE_CONTEXT, get_task, track_task
-from tricore_hf.data.text import python_source
 from tricore_hf.data.tokenizers import byte_tokenizer, task_tokenizer
 from tricore_hf.loss_tricore import IGNORED_LABEL
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from tricore_hf.data.corpus.documents import absolute
+from tricore_hf.data.corpus.locations import absolute
 from tricore_hf.train.checkpoint import load_checkpoint, read_header, save_checkpoint
 from tricore_hf.train.extension import BRANCH_POINT_NAME, checkpoint_to_extend, is_extension, remove_branch_point
 from tricore_hf.train.interrupts import Interrupted, deferred_signals

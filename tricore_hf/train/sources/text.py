@@ -1,40 +1,24 @@
 """Training and scoring on text."""
 
+from functools import cached_property
+
 import numpy as np
 import torch
 from transformers import PreTrainedTokenizerFast
 
-from tricore_hf.data.corpus.documents import Corpus, is_hub_name, overlap
-from tricore_hf.data.encoding import byte_tokens, encode_documents
+from tricore_hf.data.corpus.documents import Corpus
+from tricore_hf.data.corpus.encoding import byte_tokens
+from tricore_hf.data.corpus.splits import corpora, learned_tokenizer, split_text
+from tricore_hf.data.corpus.tokens import Tokens, store_tokens
+from tricore_hf.data.source_code import python_source
 from tricore_hf.data.tasks.task import stream_seed
-from tricore_hf.data.text import python_source
-from tricore_hf.data.tokenizers import text_tokenizer
-from tricore_hf.data.tokens import Tokens, store_tokens
-from tricore_hf.loss_tricore import IGNORED_LABEL
-from tricore_hf.metrics import formulas
+from tricore_hf.data.tokenizers import is_byte_tokenizer, text_tokenizer, vocabulary_size
 from tricore_hf.train.recipe import Recipe
 from tricore_hf.train.sources.base import Batch, Metrics, Predict, Source, shuffled_item
-
-_TOKENS_PER_READ = 2**18  # in scoring
-
-
-def read_corpus(corpus: Corpus, tokenizer: PreTrainedTokenizerFast, limit: int | None) -> Tokens:
-    return store_tokens(encode_documents(corpus.documents(), tokenizer), limit)
+from tricore_hf.train.sources.windows import as_batch, resets_state, score_windows
 
 
-def separate_validation(recipe: Recipe, tokenizer: PreTrainedTokenizerFast) -> Tokens | None:
-    """The held-out tokens, if the recipe names a source or a split for them."""
-    if not (recipe.validation_text or recipe.validation_split):
-        return None
-    location = str(recipe.validation_text or recipe.text)
-    if not recipe.validation_split and overlap(location, str(recipe.text)):
-        raise ValueError(f"The validation text {location} overlaps the training text {recipe.text}. Keep them apart.")
-    config = recipe.text_config if location == recipe.text else None
-    split = recipe.validation_split or ("validation" if config or is_hub_name(location) else None)
-    return read_corpus(Corpus(location, recipe.text_column, config, split), tokenizer, recipe.validation_max_tokens)
-
-
-def _source_code_splits(recipe: Recipe) -> dict[str, np.ndarray]:
+def _source_code_bytes(recipe: Recipe) -> dict[str, np.ndarray]:
     if recipe.dataset is None:
         return python_source()
     from datasets import load_dataset
@@ -43,36 +27,9 @@ def _source_code_splits(recipe: Recipe) -> dict[str, np.ndarray]:
     return {name: split[:]["input_ids"].flatten().astype(np.uint8) for name, split in dataset.items()}
 
 
-def text_splits(recipe: Recipe, tokenizer: PreTrainedTokenizerFast) -> dict[str, Tokens]:
-    """The train, validation and test tokens. A user's text has one held-out part, which serves as both."""
-    limit = recipe.validation_max_tokens
-    if recipe.text is None:
-        splits = {name: store_tokens([byte_tokens(x)]) for name, x in _source_code_splits(recipe).items()}
-        return splits | {"test": splits["test"][:limit]}
-    held_out = separate_validation(recipe, tokenizer)  # first, since it is the quicker to find a fault in
-    # Read as plain files, a dataset's folder would give its held-out split to training too.
-    split = recipe.text_split or ("train" if recipe.validation_split and not recipe.validation_text else None)
-    corpus = Corpus(recipe.text, recipe.text_column, recipe.text_config, split)
-    tokens = read_corpus(corpus, tokenizer, recipe.text_max_tokens)
-    if held_out is None:
-        cut = int(len(tokens) * (1 - recipe.validation_fraction))
-        tokens, held_out = tokens[:cut], tokens[cut:][:limit]
-    return {"train": tokens, "validation": held_out, "test": held_out}
-
-
-def _resets_state(recipe: Recipe, tokens: Tokens) -> bool:
-    """The baselines read on across documents. GPT-2 has no mask for them, so new positions would only mislead it."""
-    return tokens.is_packed and recipe.model.architecture == "tricore"
-
-
-def _as_batch(windows: np.ndarray, resets_state: bool) -> Batch:
-    """A batch from windows [rows, context + 1] of tokens."""
-    ids = windows["id"].astype(np.int64)
-    arrays = {"input_ids": ids[:, :-1], "targets": ids[:, 1:].copy()}
-    if resets_state:
-        places = np.arange(windows.shape[1] - 1)
-        arrays["position_ids"] = places - np.maximum.accumulate(places * windows["starts"][:, :-1], axis=1)
-    return {name: torch.from_numpy(x) for name, x in arrays.items()}
+def source_code_splits(recipe: Recipe) -> dict[str, Tokens]:
+    splits = {name: store_tokens([byte_tokens(x)]) for name, x in _source_code_bytes(recipe).items()}
+    return splits | {"test": splits["test"][: recipe.validation_max_tokens]}
 
 
 class TextSource(Source):
@@ -82,13 +39,33 @@ class TextSource(Source):
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
-        self.tokenizer = text_tokenizer(recipe.tokenizer)
         self.row_length = self.longest_row = recipe.context
         self.generation_defaults = {"max_new_tokens": 400, "do_sample": True, "temperature": 0.8}
+        self._description = ""
+
+    @cached_property
+    def _corpora(self) -> tuple[Corpus, Corpus | None]:
+        return corpora(self.recipe)
+
+    @cached_property
+    def tokenizer(self) -> PreTrainedTokenizerFast:
+        if self.recipe.train_tokenizer:
+            return learned_tokenizer(self.recipe, *self._corpora)
+        return text_tokenizer(self.recipe.tokenizer)
+
+    @property
+    def vocab_size(self) -> int:
+        """Until a tokenizer is learned, this is the size that was asked for, which a short text may not fill."""
+        if self.recipe.train_tokenizer and "tokenizer" not in vars(self):
+            return self.recipe.train_tokenizer
+        return vocabulary_size(self.tokenizer)
+
+    def describe(self) -> str:
+        return self._description
 
     def load(self) -> None:
         recipe = self.recipe
-        self.splits = text_splits(recipe, self.tokenizer)
+        self.splits = source_code_splits(recipe) if recipe.text is None else self._read_text()
         self.fingerprint = repr([len(self.tokenizer), *(x.fingerprint for x in self.splits.values())])
         self.training_tokens = len(self.splits["train"])
         origin = recipe.text or recipe.track
@@ -99,6 +76,17 @@ class TextSource(Source):
                     f"more than the context of {recipe.context}. Use more text, higher token limits or a smaller "
                     "--context."
                 )
+
+    def _read_text(self) -> dict[str, Tokens]:
+        """A user's text has one held-out part, which serves for validation and as the test."""
+        splits, asked = split_text(self.recipe, *self._corpora, self.tokenizer), self.recipe.train_tokenizer
+        kind = "learned" if asked else "bytes" if is_byte_tokenizer(self.tokenizer) else "given"
+        self.account = splits.account() | {"tokenizer": {"kind": kind, "ids": self.vocab_size}}
+        self._description = splits.describe()
+        if asked:
+            shortfall = f", which has too few different words for {asked:,}" if self.vocab_size < asked else ""
+            self._description += f"\nLearned a tokenizer of {self.vocab_size:,} ids from the training part{shortfall}."
+        return {"train": splits.training, "validation": splits.held_out, "test": splits.held_out}
 
     def _window(self, index: int) -> np.ndarray:
         """An epoch cuts the text into disjoint windows, from a new offset each time."""
@@ -111,8 +99,9 @@ class TextSource(Source):
     def batch(self, step: int, rows: slice, device: torch.device) -> Batch:
         size = self.recipe.batch_size
         windows = np.stack([self._window(step * size + row) for row in range(size)[rows]])
-        batch = _as_batch(windows, _resets_state(self.recipe, self.splits["train"]))
-        return {name: x.to(device, non_blocking=True) for name, x in batch.items()}
+        batch = as_batch(windows, resets_state(self.recipe.model.architecture, self.splits["train"]))
+        # CUDA has read the tensor by the time that the call returns. Other devices may read it after it is freed.
+        return {name: x.to(device, non_blocking=device.type == "cuda") for name, x in batch.items()}
 
     def evaluate(self, predict: Predict, final: bool) -> Metrics:
         tokens = self.splits["test"] if final else self.splits["validation"][: self.quick_validation_tokens + 1]
@@ -120,20 +109,5 @@ class TextSource(Source):
 
 
 def score_text(predict: Predict, tokens: Tokens, recipe: Recipe) -> Metrics:
-    """Score every token but the first, in consecutive windows that each start from an empty state."""
-    count = len(tokens) - 1
-    context = min(recipe.context, count)
-    per_read = max(1, _TOKENS_PER_READ // context) * context
-    nats, correct, text_bytes = 0.0, 0, 0
-    for start in range(0, count, per_read):
-        part = tokens[start : start + per_read + 1].read()
-        scored = len(part) - 1
-        padded = np.concatenate([part, np.zeros(-scored % context, part.dtype)])
-        windows = np.lib.stride_tricks.sliding_window_view(padded, context + 1)[::context]
-        batch = _as_batch(windows, _resets_state(recipe, tokens))
-        batch["targets"].view(-1)[scored:] = IGNORED_LABEL
-        losses, likeliest = predict(batch)
-        nats += float(losses.double().sum())
-        correct += int((likeliest == batch["targets"]).sum())
-        text_bytes += int(part["bytes"][1:].sum())
-    return formulas.perplexity(nats, count) | formulas.bits_per_byte(nats, text_bytes) | {"accuracy": correct / count}
+    """Score every token but the first, in the recipe's windows."""
+    return score_windows(predict, tokens, recipe.context, recipe.model.architecture)
