@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTra
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, has_file
 
 import tricore_hf.auto  # noqa: F401
-from tricore_hf.data.corpus.documents import is_hub_name
+from tricore_hf.data.corpus.locations import is_hub_name
 from tricore_hf.devices import pick_device
 from tricore_hf.pretrained import SHIPPED, pretrained_path
 from tricore_hf.train.record import check_not_stopped

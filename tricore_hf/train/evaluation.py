@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate import Accelerator
 from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
 from tricore_hf.data.corpus.account import counted
@@ -94,7 +95,7 @@ def _score_task(model: PreTrainedModel, tokenizer: Any, recipe: Recipe, task: Ma
     if source.tokenizer.get_vocab() != tokenizer.get_vocab():
         raise ValueError("These --task options change the vocabulary, so the model's ids would mean other words.")
     check_length(model, source.longest_row)
-    return source.evaluate(partial(predict, model, None), final=True)
+    return source.evaluate(partial(predict, model, Accelerator(cpu=model.device.type == "cpu")), final=True)
 
 
 def _check_request(
@@ -168,4 +169,10 @@ def evaluate_model(
     if corpus and recipe and (note := _overlap_note(record, recipe, tokenizer, tokens)):
         report(note)
     report(f"Scoring {counted(len(tokens), 'token' if corpus else 'held-out token')} in windows of {context:,}.")
-    return score_windows(partial(predict, model, None), tokens, context, model.config.model_type, prefix)
+    return score_windows(
+        partial(predict, model, Accelerator(cpu=model.device.type == "cpu")),
+        tokens,
+        context,
+        model.config.model_type,
+        prefix,
+    )
