@@ -100,6 +100,7 @@ def test_a_tokenizer_is_saved_with_the_run_and_scored_in_bytes(tricore, text_fil
     run, folder = tmp_path / "run", save_tiny_tokenizer(tmp_path / "tokenizer", kind, TEXT)
     ids = AutoTokenizer.from_pretrained(folder)(TEXT, add_special_tokens=False).input_ids
     held_out = shutil.copy(text_file, tmp_path / "held_out.txt")
+    text_file.write_text(TEXT * 2, encoding="utf-8")
     options = ["--tokenizer", folder, "--validation_text", held_out, "--model.architecture", architecture]
     tricore("train", "--text", text_file, "--output_dir", run, *TINY, *options, "--steps", 2)
     shutil.rmtree(folder)

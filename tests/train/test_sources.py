@@ -6,8 +6,8 @@ import torch
 from tests.data.test_corpus import as_jsonl, write
 from tests.train.conftest import TEXT
 from tricore_hf.data.corpus.encoding import encode_documents
-from tricore_hf.data.tokenizers import byte_tokenizer
 from tricore_hf.data.corpus.tokens import store_tokens
+from tricore_hf.data.tokenizers import byte_tokenizer
 from tricore_hf.train.models import build_model
 from tricore_hf.train.optimizer import learning_rate
 from tricore_hf.train.recipe import Recipe
