@@ -9,7 +9,7 @@ from tricore_hf.data.corpus.encoding import encode_documents
 from tricore_hf.data.corpus.tokens import store_tokens
 from tricore_hf.data.tokenizers import byte_tokenizer
 from tricore_hf.train.models import build_model
-from tricore_hf.train.optimizer import learning_rate
+from tricore_hf.train.schedule import learning_rate
 from tricore_hf.train.recipe import Recipe
 from tricore_hf.train.sources import load_source
 from tricore_hf.train.sources import text as text_source
@@ -130,4 +130,4 @@ def test_every_token_but_the_first_is_scored_once(context, monkeypatch):
 
 def test_the_rate_warms_up_then_follows_a_cosine():
     recipe = Recipe(track="infix", steps=100, warmup_fraction=0.2, learning_rate=2.0)
-    assert [learning_rate(recipe, step) for step in (0, 19, 20, 60, 100)] == pytest.approx([0.1, 2, 2, 1, 0])
+    assert [learning_rate(recipe, step, recipe.steps) for step in (0, 19, 20, 60, 100)] == pytest.approx([0.1, 2, 2, 1, 0])
