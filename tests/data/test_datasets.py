@@ -28,7 +28,8 @@ def test_plain_load_dataset_reads_right_and_disjoint_splits(exported, track):
     assert len({text for split in dataset.values() for text in split["text"]}) == 3000 + 256 + 2048
     assert dataset["test"][:]["input_ids"] == get_task(track).held_out("test")["input_ids"].tolist()
     check = assert_keys_are_asked_once if track == "mqar" else assert_labels_are_right
-    check(get_task(track), dataset["train"].with_format("torch")[:20])
+    rows = dataset["train"].with_format("torch")[:20]
+    check(get_task(track), rows | {"targets": rows["labels"].roll(-1, 1)})
 
 
 def test_source_code_rows_follow_the_text_and_no_row_crosses_a_cut(exported):

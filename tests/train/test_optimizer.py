@@ -3,6 +3,7 @@ import torch
 
 from tests.train.test_step import SMALL
 from tricore_hf.train.loop import Training
+from tricore_hf.train.muon import Muon
 
 MUON = SMALL.changed(optimizer="muon")
 
@@ -47,3 +48,17 @@ def test_an_overflow_in_one_of_muons_matrices_skips_the_whole_step():
     scaler.step(optimizer)
     assert torch.equal(model.lm_head.weight, before)
     assert not optimizer.state
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_batched_muon_takes_the_steps_of_torchs(dtype):
+    starts = [torch.randn(shape) for shape in [(16, 48), (48, 16), (16, 48), (16, 16)]]
+    ours, theirs = ([torch.nn.Parameter(x.clone()) for x in starts] for _ in range(2))
+    optimizers = Muon(ours, 0.02, 0.1, dtype), torch.optim.Muon(theirs, 0.02, 0.1, adjust_lr_fn="match_rms_adamw")
+    for _ in range(3):
+        for one, other in zip(ours, theirs, strict=True):
+            one.grad = other.grad = torch.randn_like(one)
+        for optimizer in optimizers:
+            optimizer.step()
+    for one, other, start in zip(ours, theirs, starts, strict=True):
+        assert (one - other).norm() < 0.05 * (other - start).norm()  # torch's always rounds to bf16

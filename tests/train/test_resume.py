@@ -16,44 +16,11 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save, save_file
 
 from tests.conftest import HAS_GPU
-from tests.train.conftest import TINY
 from tricore_hf.train import memory_estimate
 from tricore_hf.train.loop import Training
 from tricore_hf.train.recipe import Recipe, RunOptions
 from tricore_hf.train.record import read_record
 from tricore_hf.train.run_folder import RunFolder
-
-
-@pytest.fixture
-def run(tmp_path):
-    return tmp_path / "run"
-
-
-@pytest.fixture
-def train(tricore, text_file, run):
-    return lambda *options: tricore("train", "--text", text_file, "--output_dir", run, *TINY, "--steps=12", *options)
-
-
-@pytest.fixture
-def before_step(monkeypatch):
-    """Call `action(training)` once, before the step of that index."""
-    actions, plain_step = {}, Training.step
-
-    def step(training, index):
-        actions.pop(index, lambda _: None)(training)
-        return plain_step(training, index)
-
-    monkeypatch.setattr(Training, "step", step)
-    return actions.__setitem__
-
-
-@pytest.fixture
-def stopped(train, before_step, run):
-    """The checkpoint of a run that was stopped after 5 steps."""
-    before_step(4, lambda _: os.kill(os.getpid(), signal.SIGTERM))
-    with pytest.raises(SystemExit):
-        train()
-    return run / "checkpoint.safetensors"
 
 
 def header(checkpoint):
@@ -162,7 +129,7 @@ def test_a_non_finite_step_stops_the_run_and_keeps_the_last_good_checkpoint(trai
 
 def test_a_different_recipe_is_refused(stopped, train):
     earlier = stopped.read_bytes()
-    with pytest.raises(SystemExit, match=r"steps was 12 and is now 13; model\.max_loops was 2 and is now 1"):
+    with pytest.raises(SystemExit, match=r"model\.max_loops was 0 and is now 1; steps was 12 and is now 13"):
         train("--resume", "--steps=13", "--model.max_loops=1")
     assert stopped.read_bytes() == earlier
     train("--resume", "--gradient_accumulation_steps=2")
@@ -181,9 +148,9 @@ def test_changed_data_is_refused_and_moved_data_is_not(stopped, train, text_file
 
 
 def test_a_truncated_or_newer_checkpoint_is_refused(stopped, train):
-    whole, newer = stopped.read_bytes(), header(stopped) | {"format_version": 3}
+    whole, newer = stopped.read_bytes(), header(stopped) | {"format_version": 99}
     save_file({}, stopped, {"tricore_training": json.dumps(newer)})
-    with pytest.raises(SystemExit, match="format version 3"):
+    with pytest.raises(SystemExit, match="format version 99"):
         train("--resume")
     stopped.write_bytes(whole[:-100])
     with pytest.raises(SystemExit, match="truncated or damaged"):
@@ -204,7 +171,7 @@ def test_replacing_a_run_removes_its_files_and_no_others(train, run):
 
 @pytest.mark.parametrize(
     ("options", "advice"),
-    [(["--model.hidden_size=2000000"], "hidden_size"), (["--batch_size=1000000000"], "gradient_accumulation_steps")],
+    [(["--model.hidden_size=1000000"], "hidden_size"), (["--batch_size=1000000000"], "gradient_accumulation_steps")],
 )
 def test_a_run_that_cannot_fit_is_refused_at_once(train, run, options, advice):
     with pytest.raises(SystemExit, match=f"needs at least .* GiB.*{advice}"):

@@ -9,8 +9,8 @@ from tricore_hf.data.corpus.encoding import encode_documents
 from tricore_hf.data.corpus.tokens import store_tokens
 from tricore_hf.data.tokenizers import byte_tokenizer
 from tricore_hf.train.models import build_model
-from tricore_hf.train.schedule import learning_rate
 from tricore_hf.train.recipe import Recipe
+from tricore_hf.train.schedule import learning_rate
 from tricore_hf.train.sources import load_source
 from tricore_hf.train.sources import text as text_source
 
@@ -92,7 +92,7 @@ def test_positions_restart_with_each_window_and_document(tmp_path):
 
 def test_a_packed_document_gets_the_logits_that_it_gets_alone(tmp_path):
     source = source_of(tmp_path / "a.jsonl", ROWS, context=40, model={"hidden_size": 16, "num_hidden_layers": 1})
-    model, batch = build_model(source.recipe.model, source), source.batch(0, slice(1), CPU)
+    model, batch = build_model(source.recipe, source), source.batch(0, slice(1), CPU)
     start = int((batch["position_ids"][0] == 0).nonzero()[-1])
     assert start > 0
     packed = model(batch["input_ids"], position_ids=batch["position_ids"]).logits
@@ -130,4 +130,6 @@ def test_every_token_but_the_first_is_scored_once(context, monkeypatch):
 
 def test_the_rate_warms_up_then_follows_a_cosine():
     recipe = Recipe(track="infix", steps=100, warmup_fraction=0.2, learning_rate=2.0)
-    assert [learning_rate(recipe, step, recipe.steps) for step in (0, 19, 20, 60, 100)] == pytest.approx([0.1, 2, 2, 1, 0])
+    assert [learning_rate(recipe, step, recipe.steps) for step in (0, 19, 20, 60, 100)] == pytest.approx(
+        [0.1, 2, 2, 1, 0]
+    )

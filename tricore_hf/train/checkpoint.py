@@ -28,6 +28,7 @@ class Progress:
     seconds: float = 0.0
     history: list[Record] = field(default_factory=list)
     first_loss: float = 0.0
+    parent: Record | None = None  # the name and the digest of the model that the run started from
     branch_step: int | None = None  # where the hold schedule began to fall
     best: Record | None = None  # the step and the error of the best validation, if the recipe keeps it
     best_weights: dict[str, Tensor] = field(default_factory=dict)

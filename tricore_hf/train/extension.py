@@ -11,16 +11,13 @@ BRANCH_POINT_NAME = "before_decay.safetensors"
 
 
 def is_extension(recipe: Recipe, stored: Recipe) -> bool:
-    """Whether the recipe asks for another length. Raises if the stored run cannot be extended to it."""
+    """Whether the recipe asks for another length. Raises unless it goes on with the stored run, or extends it."""
     if (recipe.steps, recipe.minutes) == (stored.steps, stored.minutes):
+        recipe.check_continues(stored)
         return False
     if stored.schedule != "hold":
-        name = "steps" if recipe.minutes == stored.minutes else "minutes"
-        raise ValueError(
-            f"Cannot resume with a different recipe: {name} was {getattr(stored, name)} and is now "
-            f"{getattr(recipe, name)}. Only a run with --schedule hold can be extended. To train a finished model "
-            "further, name it in --init_from."
-        )
+        advice = " Only a run with --schedule hold can be extended. To train a finished model further, use --init_from."
+        recipe.check_continues(stored, advice)
     replace(recipe, steps=stored.steps, minutes=stored.minutes).check_continues(stored)
     return True
 

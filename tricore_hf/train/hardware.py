@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -37,14 +38,12 @@ def start_accelerator(recipe: Recipe, name: str | None, trackers: Sequence[str],
     return accelerator
 
 
-def choose_precision(recipe: Recipe, device: torch.device) -> Any:
-    """The recipe's, or else that of `accelerate launch`, or else the faster one."""
-    precision = recipe.mixed_precision or os.environ.get("ACCELERATE_MIXED_PRECISION")
+def with_precision(recipe: Recipe, device: torch.device) -> Recipe:
+    """The recipe with the precision that will run: its own, or else that of `accelerate launch`, or else the faster."""
+    precision: Any = recipe.mixed_precision or os.environ.get("ACCELERATE_MIXED_PRECISION")
     if precision is None:
         is_large = recipe.batch_size * recipe.context * recipe.model.hidden_size >= _SMALLEST_BF16_STEP
-        return "bf16" if recipe.text and is_large and has_fast_bf16(device) else "no"
+        precision = "bf16" if recipe.text and is_large and has_fast_bf16(device) else "no"
     if precision not in ("no", "bf16", "fp16"):
         raise ValueError(f"TriCore does not train in {precision}. Use --mixed_precision bf16, fp16 or no.")
-    if precision == "fp16" and device.type == "cpu":
-        raise ValueError("--mixed_precision fp16 is for GPUs. On a CPU use bf16, or no.")
-    return precision
+    return replace(recipe, mixed_precision="no" if precision == "fp16" and device.type == "cpu" else precision)

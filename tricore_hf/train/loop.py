@@ -2,10 +2,10 @@
 
 import math
 import sys
-import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict
+from time import perf_counter
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from tqdm import tqdm
 from tricore_hf.data.tasks.task import stream_seed
 from tricore_hf.digest_tricore import weights_digest
 from tricore_hf.train.checkpoint import Progress
-from tricore_hf.train.hardware import choose_precision, start_accelerator
+from tricore_hf.train.hardware import start_accelerator, with_precision
 from tricore_hf.train.memory_estimate import check_fits
 from tricore_hf.train.models import build_model
 from tricore_hf.train.recipe import Recipe
@@ -55,7 +55,7 @@ class Training:
     ) -> None:
         self.commit = commit()
         self.accelerator = accelerator = start_accelerator(recipe, device, trackers, log_dir)
-        self.recipe = recipe = replace(recipe, mixed_precision=choose_precision(recipe, accelerator.device))
+        self.recipe = recipe = with_precision(recipe, accelerator.device)
         parts = accelerator.num_processes * recipe.gradient_accumulation_steps
         if recipe.batch_size % parts:
             raise ValueError(
@@ -70,12 +70,12 @@ class Training:
 
         torch.manual_seed(recipe.seed)
         self.model = build_model(recipe, self.source)
-        self.parent = recipe.init_from and {"name": recipe.init_from, "digest": weights_digest(self.model)}
+        parent = {"name": recipe.init_from, "digest": weights_digest(self.model)} if recipe.init_from else None
         if accelerator.process_index:  # or every process would drop the same units
             torch.manual_seed(stream_seed(recipe.seed, "dropout", accelerator.process_index))
         tokens = share * self.source.row_length
         self.stepper = Stepper(self.model, recipe, accelerator, tokens, self.source.next_token_weight)
-        self.progress = Progress()
+        self.progress = Progress(parent=parent)
         self.total_steps = self._at_most(_FIRST_PLAN if recipe.minutes else recipe.steps)
 
     def _at_most(self, steps: int) -> int:
@@ -113,7 +113,7 @@ class Training:
             self._note_if_best(self.evaluate(final=False))  # fine-tuning may only do harm
         losses: list[Tensor] = []
         validated = validations_due(recipe, progress.step, self.total_steps) if progress.step else 0
-        paused, started = False, time.perf_counter()
+        paused, started = False, perf_counter()
         while not (self.is_done or paused):
             losses.append(self.step(progress.step))
             progress.step += 1
@@ -124,13 +124,13 @@ class Training:
             is_regular = progress.step % STEPS_PER_REPORT == 0 or (recipe.minutes and progress.step < STEPS_PER_REPORT)
             if paused or due > validated or is_regular or self.is_done:
                 loss = self.accelerator.reduce(torch.stack(losses).mean(), "mean").item()
-                progress.seconds += time.perf_counter() - started
+                progress.seconds += perf_counter() - started
                 if recipe.minutes and not self.is_done:
                     now = {"step": progress.step, "seconds": progress.seconds}
                     bar.total = self.total_steps = self._steps_within_minutes(now, progress.history)
                     due = validations_due(recipe, progress.step, self.total_steps)
                 self._report(loss, due > validated or (self.is_done and due > 0), bar)
-                losses, validated, started = [], max(validated, due), time.perf_counter()
+                losses, validated, started = [], max(validated, due), perf_counter()
 
     def _steps_within_minutes(self, now: Record, history: list[Record]) -> int:
         """The steps that fill the budget at the recent speed. The first step compiles, and does not count."""
@@ -184,7 +184,7 @@ class Training:
         # The last step may have ruined the model. Unfamiliar held-out text can cost much too, though never this much.
         if not metrics.get("loss", 0) <= 5 * self._absurd_loss():
             raise FloatingPointError(f"The run diverged: the held-out loss is {metrics['loss']:,.1f} at its end.")
-        extras = {"parent": self.parent, "data": self.source.account, "kept_step": best and best["step"]}
+        extras = {"parent": self.progress.parent, "data": self.source.account, "kept_step": best and best["step"]}
         return {
             "recipe": asdict(self.recipe),
             "metrics": metrics,

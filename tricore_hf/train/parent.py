@@ -43,7 +43,7 @@ def with_parents_tokenizer(recipe: Recipe) -> Recipe:
         return recipe
     folder = locate(recipe.init_from)
     has_tokenizer = has_file(folder, "tokenizer_config.json")
-    if getattr(recipe, "train_tokenizer", None) is not None or (has_tokenizer and recipe.tokenizer is not None):
+    if recipe.train_tokenizer is not None or (has_tokenizer and recipe.tokenizer is not None):
         raise ValueError(f"--init_from brings the tokenizer of {recipe.init_from}, so remove the tokenizer's option.")
     if not has_tokenizer and recipe.tokenizer is None:
         raise ValueError(f"{recipe.init_from} has no tokenizer. Name the one that it was trained with in --tokenizer.")

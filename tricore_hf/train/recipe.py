@@ -82,7 +82,7 @@ class OptimizerOptions:
         beta2: AdamW's second-moment decay.
         max_grad_norm: The gradient norm to clip at.
         mixed_precision: By default whatever `accelerate launch` was given. Otherwise text trains in bf16 where the
-            device is faster in it, and everything else in fp32.
+            device is faster in it, and everything else in fp32. fp16 is for GPUs: a CPU uses fp32 instead.
     """
 
     optimizer: Literal["adamw", "muon"] = "muon"
@@ -113,7 +113,8 @@ class SpeedOptions:
 
 # The data may have moved, and is recognised by its content. The parent's weights are in the checkpoint.
 _LIMITS_OF_TEXT = {"text_max_tokens", "validation_fraction", "validation_max_tokens"}
-_FREE_ON_RESUME = {x.name for x in fields(TextOptions) + fields(SpeedOptions)} - _LIMITS_OF_TEXT | {"dataset"}
+_FREE_ON_RESUME = {x.name for x in fields(TextOptions) + fields(SpeedOptions)} - _LIMITS_OF_TEXT
+_FREE_ON_RESUME |= {"dataset", "init_from"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -151,6 +152,8 @@ class Recipe(SpeedOptions, OptimizerOptions, ScheduleOptions, TextOptions, Track
             raise ValueError("--curriculum needs a synthetic track's generator, and no text, --dataset or --minutes.")
         if not 0 < self.curriculum_fraction <= 1:
             raise ValueError(f"curriculum_fraction must be above 0 and at most 1, got {self.curriculum_fraction}.")
+        if not self.curriculum and self.curriculum_fraction != TrackOptions.curriculum_fraction:
+            raise ValueError("--curriculum_fraction goes with --curriculum.")
         if self.task or self.curriculum:
             *stages, last = self.tasks()
             for stage in stages:
@@ -183,14 +186,15 @@ class Recipe(SpeedOptions, OptimizerOptions, ScheduleOptions, TextOptions, Track
         values = asdict(self)
         return {f"model.{name}": value for name, value in values.pop("model").items()} | values
 
-    def check_continues(self, earlier: Self) -> None:
+    def check_continues(self, earlier: Self, advice: str = "") -> None:
         """Raise unless a run of `earlier` that goes on under this recipe is still the same run."""
         now, before = self.options(), earlier.options()
-        now["mixed_precision"] = self.mixed_precision or earlier.mixed_precision
         names = [name for name in now if name not in _FREE_ON_RESUME and now[name] != before[name]]
+        if (self.init_from is None) != (earlier.init_from is None):
+            names.append("init_from")
         if names:
             changes = "; ".join(f"{name} was {before[name]} and is now {now[name]}" for name in names)
-            raise ValueError(f"Cannot resume with a different recipe: {changes}.")
+            raise ValueError(f"Cannot resume with a different recipe: {changes}.{advice}")
 
     def changed(self, model: Mapping[str, Any] | None = None, **changes: Any) -> Self:
         """A copy with some fields replaced, those of the model included."""

@@ -10,8 +10,10 @@ from typing import Any
 import torch
 
 from tricore_hf.data.corpus.locations import absolute
+from tricore_hf.devices import pick_device
 from tricore_hf.train.checkpoint import load_checkpoint, read_header, save_checkpoint
 from tricore_hf.train.extension import BRANCH_POINT_NAME, checkpoint_to_extend, is_extension, remove_branch_point
+from tricore_hf.train.hardware import with_precision
 from tricore_hf.train.interrupts import Interrupted, deferred_signals
 from tricore_hf.train.loop import Training
 from tricore_hf.train.model_recipe import names_a_config
@@ -36,15 +38,15 @@ def train(recipe: Recipe, options: RunOptions, say: Callable[[str], None] = lamb
     stored, start = stored_recipe(options) if options.resume else None, None
     if stored is not None:
         recipe = replace(recipe, mixed_precision=recipe.mixed_precision or stored.mixed_precision)
+        recipe, stored = (with_precision(x, pick_device(options.device)) for x in (recipe, stored))
         if is_extension(recipe, stored):
             start = checkpoint_to_extend(recipe, stored, folder)
-        else:
-            recipe.check_continues(stored)
-            if folder.record is not None and not folder.is_unfinished:
-                if load_source(recipe).fingerprint != folder.record["data_fingerprint"]:
-                    raise ValueError(f"Cannot resume: the data has changed since the run in {folder.path} finished.")
-                return folder.record
+        elif folder.record is None or folder.is_unfinished:
             start = folder.checkpoint
+        elif load_source(recipe).fingerprint == folder.record["data_fingerprint"]:
+            return folder.record
+        else:
+            raise ValueError(f"Cannot resume: the data has changed since the run in {folder.path} finished.")
     training = Training(recipe, options.trackers, str(folder.path / "logs"), options.device)
     accelerator, fingerprint = training.accelerator, training.source.fingerprint
     if accelerator.is_main_process:
