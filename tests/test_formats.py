@@ -1,8 +1,8 @@
 """Files of every format version keep loading and keep their meaning, and damaged ones are refused.
 
 The fixtures are never regenerated: a change that breaks these tests needs a new format version. Each holds a model with
-random weights, its state after the first `READ` ids, and its logits for all the ids, computed in fp64. Its `run` folder
-holds a training checkpoint after two of four steps on `TEXT`, and the weights that the run ended with.
+random weights, its version 1 state after the first `READ` ids, and its logits for all the ids, computed in fp64. Its
+`run` folder holds a training checkpoint after two of four steps on `TEXT`, and the weights that the run ended with.
 """
 
 import json
@@ -25,6 +25,7 @@ from tricore_hf.train.loop import Training
 FIXTURES = [Path(__file__).parent / "fixtures" / f"format_v{n}" for n in range(1, FORMAT_VERSION + 1)]
 FIXTURE = FIXTURES[0]
 READ = 7
+STATE_V2 = Path(__file__).parent / "fixtures" / "state_v2.safetensors"
 
 
 class Touches:
@@ -67,6 +68,24 @@ def test_the_checkpoint_and_the_state_give_the_stored_logits(fixture):
     # generate also compares the state's checksum with the ids.
     generated = model.generate(ids, past_key_values=cache, max_new_tokens=1)
     assert generated[:, -1].tolist() == logits[:, -1].argmax(-1).tolist()
+
+
+@torch.no_grad()
+def test_a_state_of_version_2_keeps_its_rows_and_knows_its_weights():
+    """The model of format_v2 read a pad, `READ` - 1 ids and a pad in row 0, and a pad and `READ` ids in row 1."""
+    model, stored = AutoModelForCausalLM.from_pretrained(FIXTURES[1]), load_file(FIXTURES[1] / "expected.safetensors")
+    ids, logits = stored["input_ids"], stored["logits"]
+    cache = TriCoreCache.load(STATE_V2)
+    assert (cache.seen_tokens, cache.token_counts.tolist()) == (READ + 1, [READ - 1, READ])
+    # Row 0 goes on after its filler, and row 1 after a pad.
+    unread, mask = torch.stack([ids[0, READ - 2 : READ], ids[1, READ - 1 : READ + 1]]), torch.tensor([[1, 1], [0, 1]])
+    unread[0, 0] = cache.filler[0]
+    expected = torch.stack([logits[0, READ - 2 : READ], logits[1, READ - 1 : READ + 1]])
+    torch.testing.assert_close(model(unread, mask, past_key_values=cache).logits, expected, atol=1e-4, rtol=1e-4)
+    assert torch.equal(cache.checksum[1], model(ids[:, : READ + 1]).past_key_values.checksum[1])
+    model.model.norm.bias += 1
+    with pytest.raises(ValueError, match="other weights"):
+        model(unread, past_key_values=TriCoreCache.load(STATE_V2))
 
 
 @pytest.mark.parametrize("fixture", FIXTURES, ids=lambda x: x.name)

@@ -131,6 +131,18 @@ class TriCoreBlock(GradientCheckpointingLayer):
         self.lookback = Lookback(config) if config.lookback else None
         self.init_own_weights()
 
+    @property
+    def _is_fsdp_managed_module(self) -> bool:
+        return vars(self).get("_is_fsdp_managed_module", False)
+
+    @_is_fsdp_managed_module.setter
+    def _is_fsdp_managed_module(self, value: bool) -> None:
+        """`fully_shard` sets this flag, and needs one dtype for all that it trains. So the decays give up fp32."""
+        vars(self)["_is_fsdp_managed_module"] = value
+        for name, x in list(self.named_parameters(recurse=False)):
+            if value and x.requires_grad and x.dtype != self.hop.dtype:
+                setattr(self, name, nn.Parameter(x.detach().to(self.hop.dtype)))
+
     @torch.no_grad()
     def init_own_weights(self) -> None:
         """Set everything that differs from the default of its layer type."""

@@ -7,14 +7,17 @@ from typing import Any, NamedTuple, NoReturn, Self
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import Cache
 
 from .configuration_tricore import TriCoreConfig, check_format_version
+from .digest_tricore import Origin
 
 _CHECKSUM_BASE = 0x2545F491  # odd, so that its powers never vanish modulo 2⁶⁴
 _FILE_KIND = "tricore-state"
-_FILE_VERSION = 1
+_FILE_VERSION = 2
+# What a cache may hold for each row beside the layers' states. Each is None where it is unknown or not needed.
+_ROW_FIELDS = ("checksum", "pad_counts", "last_output", "filler")
 
 
 class LayerState(NamedTuple):
@@ -43,6 +46,11 @@ def token_checksum(ids: Tensor, attention_mask: Tensor | None = None, earlier: T
     return checksum if earlier is None else checksum + earlier * powers[:, 0]
 
 
+@torch.compiler.assume_constant_result  # a compiled model checks while it is traced
+def _have_same_weights(origin: nn.Module | str, backbone: nn.Module) -> bool:
+    return (origin if isinstance(origin, str) else Origin(origin).digest) == Origin(backbone).digest
+
+
 class TriCoreCache(Cache):
     """The state after the tokens fed so far. A model updates it by replacing its tensors, never by writing to them.
 
@@ -50,6 +58,10 @@ class TriCoreCache(Cache):
         states: One `LayerState` per layer, in fp32 or fp64. Empty until the first call.
         seen_tokens: Number of positions fed, pads included.
         checksum: One number per row, by which `generate` recognises those tokens. None after `inputs_embeds`.
+        pad_counts: How many of each row's positions were pads. None until a mask is given.
+        last_output: The backbone's output at each row's last token [B, D], which a following pad repeats.
+        filler: The id that `generate` has put at the unread end of each row that finished early, and -1 for the others.
+        origin: The weights that made the state, which stay in memory as long as it does. None accepts any.
     """
 
     is_compileable = False
@@ -62,6 +74,10 @@ class TriCoreCache(Cache):
         self.states = [LayerState(*state) for state in states]
         self.seen_tokens = seen_tokens
         self.checksum = checksum
+        self.pad_counts: Tensor | None = None
+        self.last_output: Tensor | None = None
+        self.filler: Tensor | None = None
+        self.origin: Origin | None = None
 
     def __repr__(self) -> str:
         return (
@@ -77,6 +93,12 @@ class TriCoreCache(Cache):
     @property
     def batch_size(self) -> int:
         return self.states[0].h.shape[0] if self.states else -1
+
+    @property
+    def token_counts(self) -> Tensor:
+        """The number of unmasked tokens that each row has read [B], on the CPU."""
+        counts = torch.full((max(self.batch_size, 0),), self.seen_tokens, device="cpu")
+        return counts if self.pad_counts is None else counts - self.pad_counts.cpu()
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return self.seen_tokens
@@ -95,8 +117,35 @@ class TriCoreCache(Cache):
                 found = tuple(tuple(x.shape) for x in (h, fast, p))
                 raise ValueError(f"The cache holds h, F and p of shapes {found}, and this model needs {expected}.")
 
+    def bind(self, backbone: nn.Module) -> None:
+        """Raise if other weights made this state. Weights are compared only when the cache comes to a new model."""
+        origin = self.origin
+        if origin is not None and origin.backbone is backbone:
+            return
+        if origin is not None and self.states:
+            maker = origin.backbone if torch.compiler.is_compiling() and origin.backbone is not None else origin.digest
+            if not _have_same_weights(maker, backbone):
+                raise ValueError(
+                    "This state was made by other weights than this model's, and would mislead it. To use it anyway, "
+                    "load it with TriCoreCache.load(path, check_weights=False), or set cache.origin = None."
+                )
+        self.origin = Origin(backbone)
+
+    def without_filler(self, ids: Tensor | None, unmasked: Tensor | None) -> Tensor | None:
+        """The mask for the next ids, which also hides the filler that ends a finished row of `generate`'s output."""
+        if self.filler is None or ids is None:
+            return unmasked
+        unmasked = torch.ones_like(ids, dtype=torch.bool) if unmasked is None else unmasked.clone()
+        unmasked[:, 0] &= ids[:, 0] != self.filler.to(ids.device)
+        return unmasked
+
     def advance(
-        self, states: Sequence[Sequence[Tensor]], length: int, ids: Tensor | None, attention_mask: Tensor | None = None
+        self,
+        states: Sequence[Sequence[Tensor]],
+        length: int,
+        ids: Tensor | None,
+        attention_mask: Tensor | None = None,
+        last_output: Tensor | None = None,
     ) -> None:
         """Take the states that follow `length` more tokens."""
         if ids is None or (self.states and self.checksum is None):
@@ -104,16 +153,32 @@ class TriCoreCache(Cache):
         else:
             earlier = None if self.checksum is None else self.checksum.to(ids.device)
             self.checksum = token_checksum(ids, attention_mask, earlier)
+        if attention_mask is not None:
+            pads = (attention_mask[:, -length:] == 0).sum(1)
+            self.pad_counts = pads if self.pad_counts is None else pads + self.pad_counts.to(pads.device)
         self.states = [LayerState(*state) for state in states]
         self.seen_tokens += length
+        self.last_output, self.filler = last_output, None
+
+    def snapshot(self) -> tuple[Any, ...]:
+        """What `restore` needs to undo the calls that follow."""
+        return self.states, self.seen_tokens, self.origin, [getattr(self, name) for name in _ROW_FIELDS]
+
+    def restore(self, snapshot: tuple[Any, ...]) -> None:
+        self.states, self.seen_tokens, self.origin, rows = snapshot
+        for name, x in zip(_ROW_FIELDS, rows, strict=True):
+            setattr(self, name, x)
 
     def _apply(self, function: Callable[[Tensor], Tensor]) -> None:
         self.states = [LayerState(*map(function, state)) for state in self.states]
-        self.checksum = None if self.checksum is None else function(self.checksum)
+        for name in _ROW_FIELDS:
+            if (x := getattr(self, name)) is not None:
+                setattr(self, name, function(x))
 
     def detach(self) -> Self:
         """A copy without autograd history, for truncated backpropagation or to branch from this point."""
-        copy = type(self)(self.states, self.seen_tokens, self.checksum)
+        copy = type(self)()
+        copy.restore(self.snapshot())
         copy._apply(Tensor.detach)
         return copy
 
@@ -127,7 +192,7 @@ class TriCoreCache(Cache):
         self._apply(lambda x: x.repeat_interleave(repeats, 0))
 
     def reset(self) -> None:
-        self.states, self.seen_tokens, self.checksum = [], 0, None
+        self.restore(type(self)().snapshot())
 
     def crop(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError("A TriCore state keeps no past, so it cannot be rolled back. Keep a cache.detach().")
@@ -137,20 +202,24 @@ class TriCoreCache(Cache):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the state as one safetensors file. The library replaces an existing file atomically."""
         tensors = {f"{i}.{name}": x for i, state in enumerate(self.states) for name, x in state._asdict().items()}
-        if self.checksum is not None:
-            tensors["checksum"] = self.checksum
+        tensors |= {name: x for name in _ROW_FIELDS if (x := getattr(self, name)) is not None}
         metadata = {
             "kind": _FILE_KIND,
             "format_version": str(_FILE_VERSION),
             "layers": str(len(self.states)),
             "seen_tokens": str(self.seen_tokens),
         }
+        if self.origin is not None:
+            metadata["weights_digest"] = self.origin.digest
         copies = {name: x.detach().clone(memory_format=torch.contiguous_format) for name, x in tensors.items()}
         save_file(copies, path, metadata)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> Self:
-        """Read a saved state onto the CPU. A model moves it to its own device."""
+    def load(cls, path: str | os.PathLike[str], check_weights: bool = True) -> Self:
+        """Read a saved state onto the CPU. A model moves it to its own device.
+
+        With `check_weights`, a model refuses the state if other weights made it. Files of version 1 do not say.
+        """
         try:
             with safe_open(path, "pt") as file:
                 metadata = file.metadata() or {}
@@ -160,6 +229,11 @@ class TriCoreCache(Cache):
                 # Cloned, because the library maps the file, which may be replaced while the state is in use.
                 tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
             states = [[tensors[f"{i}.{name}"] for name in LayerState._fields] for i in range(int(metadata["layers"]))]
-            return cls(states, int(metadata["seen_tokens"]), tensors.get("checksum"))
+            cache = cls(states, int(metadata["seen_tokens"]))
         except (SafetensorError, KeyError) as error:
             raise ValueError(f"The state file {path} is truncated or damaged: {error!r}") from error
+        for name in _ROW_FIELDS:  # tensors with other names are passed over, so that more can join this version
+            setattr(cache, name, tensors.get(name))
+        if check_weights and "weights_digest" in metadata:
+            cache.origin = Origin(digest=metadata["weights_digest"])
+        return cache

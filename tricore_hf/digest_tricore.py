@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any, Self
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -47,6 +48,40 @@ def folder_digest(folder: str | os.PathLike[str]) -> str:
         return _digest(tensors(), torch.float32)
     except (SafetensorError, json.JSONDecodeError, KeyError) as error:
         raise ValueError(f"The weights in {folder} are truncated or damaged: {error}") from error
+
+
+class Origin:
+    """The weights that made a state: a backbone in memory, or the digest from a file. Nothing is hashed until asked.
+
+    Values are compared as bf16, so that a state can move between a model and its bf16 cast.
+    """
+
+    def __init__(self, backbone: nn.Module | None = None, digest: str = "") -> None:
+        self.backbone, self._digest, self._versions = backbone, digest, None
+        # A state that is carried through training belongs to the weights as they are when it is saved.
+        is_training = backbone is not None and backbone.training and torch.is_grad_enabled()
+        if backbone is not None and not is_training and not torch.compiler.is_compiling():
+            self._versions = _versions(backbone)
+
+    @property
+    def digest(self) -> str:
+        if self.backbone is None:
+            return self._digest
+        if self._versions is not None and self._versions != _versions(self.backbone):
+            return "overwritten"  # no model has that digest
+        return weights_digest(self.backbone, torch.bfloat16)
+
+    # A copy of a cache must not hold a copy of the model.
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (None, self.digest)
+
+
+def _versions(model: nn.Module) -> list[int]:
+    """How often each weight has been written to. Offloaded weights and those made in inference mode keep no count."""
+    return [x._version for x in model.parameters() if not (x.is_meta or x.is_inference())]
 
 
 def _digest(tensors: Iterable[tuple[str, Tensor]], precision: torch.dtype) -> str:

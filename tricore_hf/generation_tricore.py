@@ -4,39 +4,81 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, GenerationMixin
+from transformers import GenerationConfig, GenerationMixin, StoppingCriteriaList
 from transformers.generation import GenerationMode
 
 from .cache_tricore import TriCoreCache, token_checksum
 from .configuration_tricore import TriCoreConfig
-from .inputs_tricore import CACHE_NAME, check_token_ids, moved_to, pick_cache
+from .inputs_tricore import (
+    CACHE_NAME,
+    check_mask_values,
+    check_token_ids,
+    check_token_shape,
+    move_pads_left,
+    moved_to,
+    pick_cache,
+)
 
 _NOT_FOR_FORWARD = ("next_sequence_length", "is_first_iteration", "labels")
 
 
-def _has_read_start_of(cache: TriCoreCache, prompt: Tensor, attention_mask: Tensor | None) -> bool:
-    seen = cache.seen_tokens
-    checksum = token_checksum(prompt[:, :seen], None if attention_mask is None else attention_mask[:, :seen])
-    return cache.checksum is not None and torch.equal(checksum.cpu(), cache.checksum.cpu())
+class _WatchedCriteria(StoppingCriteriaList):
+    """Notes which rows have ended. Such a row has its last token still to read, and then only filler."""
+
+    ended: Tensor | None = None
+    filled: Tensor | None = None  # the rows whose newest token is filler, if there are any
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+        stops = super().__call__(*args, **kwargs)
+        if self.filled is not None or (self.ended is not None and self.ended.any()):
+            self.filled = self.ended
+        self.ended = stops if self.ended is None else self.ended | stops
+        return stops
 
 
-def _check_continuation(cache: TriCoreCache, prompt: Tensor, attention_mask: Tensor | None) -> None:
-    """Refuse every prompt from which Transformers would silently drop tokens, or feed some twice."""
+def _rows_read(cache: TriCoreCache, prompt: Tensor, unmasked: Tensor) -> Tensor:
+    """Whether the cache has read the start of each row, masked in this way."""
+    checksum = token_checksum(prompt[:, : cache.seen_tokens], unmasked[:, : cache.seen_tokens])
+    return torch.zeros_like(unmasked[:, 0]) if cache.checksum is None else checksum == cache.checksum.to(prompt.device)
+
+
+def _filler(prompt: Tensor, settings: GenerationConfig) -> Tensor:
+    """Where earlier calls may have filled rows that had ended. An end token that is also the pad counts once."""
+    ends = torch.as_tensor([] if settings.eos_token_id is None else settings.eos_token_id).flatten().to(prompt)
+    if not len(ends):
+        return torch.zeros_like(prompt, dtype=torch.bool)
+    pad = ends[0] if settings.pad_token_id is None else settings.pad_token_id
+    is_filler = prompt == pad
+    if (ends == pad).any():
+        is_filler[:, 0] = False
+        is_filler[:, 1:] &= torch.isin(prompt[:, :-1], ends)
+    return is_filler
+
+
+def _continuation_mask(cache: TriCoreCache, prompt: Tensor, mask: Tensor | None, settings: GenerationConfig) -> Tensor:
+    """The mask for the cached and the new positions.
+
+    Refuses every prompt from which Transformers would silently drop tokens, or feed some twice.
+    """
     seen, (batch, length) = cache.seen_tokens, prompt.shape
-    if attention_mask is not None and attention_mask.shape == (batch, seen + length):
-        return  # the prompt holds only new tokens
-    if attention_mask is not None and attention_mask.shape != prompt.shape:
-        problem = f"attention_mask has the shape {list(attention_mask.shape)} for {length} tokens"
+    unmasked = torch.ones_like(prompt, dtype=torch.bool) if mask is None else mask.to(prompt.device, torch.bool)
+    if unmasked.shape == (batch, seen + length):
+        return unmasked  # the prompt holds only new tokens
+    if unmasked.shape != prompt.shape:
+        problem = f"attention_mask has the shape {list(unmasked.shape)} for {length} tokens"
     elif length <= seen:
         problem = f"the prompt has only {length}"
-    elif not _has_read_start_of(cache, prompt, attention_mask):
-        problem = "the prompt does not start with them, masked as they were when read"
     else:
-        return
+        as_given, is_filler = _rows_read(cache, prompt, unmasked), _filler(prompt, settings)
+        is_filler[:, seen:] = False
+        unmasked = unmasked & (as_given[:, None] | ~is_filler)
+        if as_given.all() or _rows_read(cache, prompt, unmasked).all():
+            return unmasked
+        problem = "the prompt does not start with them, masked as they were when read"
     raise ValueError(
         f"The cache has read {seen} tokens, and {problem}. Pass either those tokens followed by at least one more, "
         f"or only the unread tokens with an attention_mask of {seen} more columns. A cache returned by generate() "
-        "has not read the last token of its output."
+        "has not read the last token of its output, nor the filler after a row's end."
     )
 
 
@@ -50,26 +92,90 @@ class TriCoreGenerationMixin(GenerationMixin):
         GenerationMode.BEAM_SAMPLE,
     )
 
-    def generate(self, inputs: Tensor | None = None, *args: Any, **kwargs: Any) -> Any:
-        """Transformers' `generate`, after checking that a given cache and prompt belong together."""
-        prompt = kwargs.get("input_ids") if inputs is None else inputs
+    def generate(
+        self,
+        inputs: Tensor | None = None,
+        generation_config: GenerationConfig | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        """Transformers' `generate`, with pads anywhere, after checking that a cache and a prompt belong together."""
+        prompt, mask = kwargs.pop("input_ids", None) if inputs is None else inputs, kwargs.get("attention_mask")
+        if mask is not None:
+            check_mask_values(mask, may_sync=True)
         if prompt is not None:
-            check_token_ids(prompt, self.config.vocab_size, may_sync=True)
+            check_token_shape(prompt)
+            has_pads = mask is not None and mask.shape == prompt.shape
+            check_token_ids(prompt * mask.to(prompt) if has_pads else prompt, self.config.vocab_size, may_sync=True)
         cache = pick_cache(kwargs.pop("past_key_values", None), kwargs.pop("cache", None))
-        if cache is not None and cache.seen_tokens:
+        seen = 0 if cache is None else cache.seen_tokens
+        if cache is not None:
+            kwargs[CACHE_NAME] = cache
+        if seen:
             if kwargs.get("inputs_embeds") is not None:  # nothing would tell whether they have been read already
                 raise ValueError("generate() cannot continue a cache with inputs_embeds. Feed them to the model first.")
             if prompt is None:
                 raise ValueError("generate() needs a prompt to continue from a cache.")
             cache.check_fits(self.config, len(prompt))
-            _check_continuation(cache, prompt, kwargs.get("attention_mask"))
-        if cache is not None:
-            kwargs[CACHE_NAME] = cache
-        return super().generate(inputs, *args, **kwargs)
+            tokens = {name: kwargs[name] for name in ("eos_token_id", "pad_token_id") if name in kwargs}
+            settings = self._prepare_generation_config(generation_config, **tokens)[0]
+            given, mask = mask, _continuation_mask(cache, prompt, mask, settings)
+            if given is None:  # the library's guess, which hides the pad token
+                self._prepare_special_tokens(settings, True, prompt.device)
+                mask[:, seen:] = self._prepare_attention_mask_for_generation(prompt[:, seen:], settings, {})
+            kwargs["attention_mask"] = mask.long()
+        if prompt is None or mask is None or mask.shape != (len(prompt), mask.shape[-1]):
+            return super().generate(prompt, generation_config, *args, **kwargs)
+
+        unread = mask.shape[1] - seen
+        ids, unmasked = prompt[:, -unread:], mask[:, seen:].to(prompt.device, torch.bool)
+        if seen:
+            unmasked = cache.without_filler(ids, unmasked)
+            if cache.last_output is None and not unmasked.any(1).all():
+                raise ValueError("This cache needs at least one unread, unmasked token in each row to continue from.")
+        aligned = any(kwargs.get(name) is not None for name in ("inputs_embeds", "position_ids"))
+        if aligned or ids.shape != unmasked.shape or (unmasked[:, 1:] >= unmasked[:, :-1]).all():
+            return super().generate(prompt, generation_config, *args, **kwargs)
+        # Logits processors and stopping criteria look at the last ids, which must be each row's own.
+        ids, unmasked = move_pads_left(ids, unmasked)
+        kwargs["attention_mask"] = torch.cat([mask[:, :seen].to(unmasked), unmasked], 1).long()
+        output = super().generate(torch.cat([prompt[:, :-unread], ids], 1), generation_config, *args, **kwargs)
+        sequences = output if isinstance(output, Tensor) else output.sequences
+        sequences[:, : prompt.shape[1]] = prompt.repeat_interleave(len(sequences) // len(prompt), 0)
+        return output
+
+    def _sample(
+        self,
+        input_ids: Tensor,
+        logits_processor: Any,
+        stopping_criteria: StoppingCriteriaList,
+        generation_config: GenerationConfig,
+        **kwargs: Any,
+    ) -> Any:
+        """Keeps the filler after a row's end out of a cache that the caller will see."""
+        cache = kwargs.get(CACHE_NAME)
+        is_seen = generation_config.return_dict_in_generate or getattr(cache, "_is_user_defined", False)
+        fills = len(input_ids) > 1 and any(hasattr(criterion, "eos_token_id") for criterion in stopping_criteria)
+        if cache is None or not (is_seen and fills):
+            return super()._sample(input_ids, logits_processor, stopping_criteria, generation_config, **kwargs)
+        watched = _WatchedCriteria(stopping_criteria)
+        output = super()._sample(input_ids, logits_processor, watched, generation_config, watched=watched, **kwargs)
+        if watched.filled is not None:
+            cache.filler = torch.where(watched.filled, generation_config._pad_token_tensor.to(input_ids.device), -1)
+        return output
 
     def prepare_inputs_for_generation(
-        self, input_ids: Tensor, *args: Any, inputs_embeds: Tensor | None = None, **kwargs: Any
+        self,
+        input_ids: Tensor,
+        *args: Any,
+        inputs_embeds: Tensor | None = None,
+        watched: _WatchedCriteria | None = None,
+        **kwargs: Any,
     ) -> dict[str, Any]:
+        if watched is not None and watched.filled is not None:
+            kwargs["attention_mask"] = ~watched.filled[:, None]
+        elif kwargs.get("next_sequence_length") == 1 and not kwargs.get("is_first_iteration"):
+            kwargs["attention_mask"] = None  # a generated token is no pad, and a call without a mask is faster
         if kwargs.get("next_sequence_length") == 1 and inputs_embeds is None and kwargs.get("position_ids") is None:
             # The library's general version inspects signatures at every token, for a fifth of a small model's time.
             passed_on = {name: x for name, x in kwargs.items() if name not in _NOT_FOR_FORWARD}

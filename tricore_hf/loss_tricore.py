@@ -8,29 +8,64 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from .inputs_tricore import check_token_ids
+from .inputs_tricore import check_token_ids, check_token_shape
 
 IGNORED_LABEL = -100
 LOGITS_PER_CHUNK = 2**26  # 256 MiB in fp32
 
 
-def next_token_loss(
+def next_token_targets(
+    shape: torch.Size,
+    vocab_size: int,
+    labels: Tensor | None,
+    shift_labels: Tensor | None,
+    unmasked: Tensor | None,
+    position_ids: Tensor | None,
+    num_items_in_batch: Tensor | int | None = None,
+    ignore_index: int = IGNORED_LABEL,
+    **_: Any,
+) -> tuple[Tensor, Tensor | int]:
+    """What each position's logits are scored against [B, T], and the number to divide the sum of the losses by."""
+    name, given = ("labels", labels) if shift_labels is None else ("shift_labels", shift_labels)
+    assert given is not None
+    check_token_shape(given, name)
+    if given.shape != shape:
+        raise ValueError(f"{name} must have the input's shape {list(shape)}, got {list(given.shape)}.")
+    scored = None if unmasked is None else unmasked.to(given.device)
+    offered = given
+    if shift_labels is None:
+        # The output at a pad is that of the token before it, so a label counts if any token precedes it.
+        if scored is not None:
+            scored = scored & (scored.cumsum(1) > 1)
+        if position_ids is not None:
+            continues = position_ids.to(given.device) != 0
+            scored = continues if scored is None else scored & continues
+        offered = functional.pad(given[:, 1:], (0, 1), value=ignore_index)
+        scored = None if scored is None else functional.pad(scored[:, 1:], (0, 1))
+    targets = offered if scored is None else torch.where(scored, offered, ignore_index)
+    check_token_ids(targets, vocab_size, name=name, ignored=ignore_index)
+
+    if num_items_in_batch is not None and scored is None:
+        return targets, num_items_in_batch
+    count = (targets != ignore_index).sum()
+    if num_items_in_batch is None:
+        return targets, count
+    # Trainer counts labels without looking at the mask. Where it has counted only this batch, the count can be mended.
+    total = num_items_in_batch.to(count.device) if isinstance(num_items_in_batch, Tensor) else num_items_in_batch
+    return targets, torch.where((offered != ignore_index).sum() == total, count, total)
+
+
+def loss_in_chunks(
+    count: Tensor | int,
     loss_function: Callable[..., Tensor],
     features: Tensor,
     head: Callable[[Tensor], Tensor] | None,
-    labels: Tensor,
+    targets: Tensor,
     vocab_size: int,
-    num_items_in_batch: Tensor | int | None = None,
     ignore_index: int = IGNORED_LABEL,
-    shift_labels: Tensor | None = None,
     **kwargs: Any,
 ) -> Tensor:
     """Transformers' causal `loss_function` on head(features), or on `features` if they are the logits already."""
-    check_token_ids(labels, vocab_size, name="labels", ignored=ignore_index)
-    if labels.shape != features.shape[:2]:
-        raise ValueError(f"labels must have the input's shape {list(features.shape[:2])}, got {list(labels.shape)}.")
-    targets = functional.pad(labels[:, 1:], (0, 1), value=ignore_index) if shift_labels is None else shift_labels
-    count = (targets != ignore_index).sum() if num_items_in_batch is None else num_items_in_batch
     kwargs |= {"num_items_in_batch": count + (count == 0), "ignore_index": ignore_index}  # no labels: 0, not NaN
 
     def share_of_loss(rows: Tensor, row_targets: Tensor) -> Tensor:

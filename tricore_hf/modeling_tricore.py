@@ -1,5 +1,6 @@
 """TriCore for Transformers. The architecture comes from the bedrock-tricore package."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import PreTrainedModel
 from transformers import initialization as init
+from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
+from transformers.integrations.fsdp import is_fsdp_managed_module
 from transformers.modeling_outputs import (
     BaseModelOutputWithPast,
     CausalLMOutputWithPast,
@@ -22,13 +25,17 @@ from .configuration_tricore import ROLE_FIELDS, TriCoreConfig
 from .generation_tricore import TriCoreGenerationMixin
 from .inputs_tricore import (
     CACHE_NAME,
-    at_last_unmasked,
     check_embeddings,
+    check_positions,
     check_token_ids,
+    check_token_shape,
     mark_pads_and_starts,
     pick_cache,
+    pieces,
+    repeated_at_pads,
+    unmasked_positions,
 )
-from .loss_tricore import next_token_loss
+from .loss_tricore import loss_in_chunks, next_token_targets
 from .ops_tricore import RESET_TRACE
 from .publishing_tricore import PublishesItsFolder
 
@@ -86,6 +93,11 @@ class TokenRoles(nn.Module):
         return torch.where(roles[..., None, :2], bias - penalty, bias), roles[..., 2].to(torch.uint8) * RESET_TRACE
 
 
+def _can_be_quantised(name: str, layer: nn.Linear) -> bool:
+    """The gates are tiny, and bitsandbytes' CPU kernels take only whole blocks of 32 outputs by 64 inputs."""
+    return not re.search("gate|router", name) and layer.out_features % 32 == 0 and layer.in_features % 64 == 0
+
+
 class TriCorePreTrainedModel(PublishesItsFolder, PreTrainedModel):
     config: TriCoreConfig
     config_class = TriCoreConfig
@@ -100,6 +112,17 @@ class TriCorePreTrainedModel(PublishesItsFolder, PreTrainedModel):
     def __init__(self, config: TriCoreConfig) -> None:
         config.validate()  # overrides given to from_pretrained have skipped this
         super().__init__(config)
+
+    def post_init(self) -> None:
+        if getattr(self.config, "quantization_config", None) is not None:
+            # Quantisers skip the modules listed here, which `_get_dtype_plan` keeps from becoming fp32 beside fp16.
+            self._keep_in_fp32_modules = [
+                name for name, x in self.named_modules() if isinstance(x, nn.Linear) and not _can_be_quantised(name, x)
+            ]
+        super().post_init()
+
+    def _get_dtype_plan(self, dtype: torch.dtype) -> dict[str, torch.dtype]:
+        return {name: x for name, x in super()._get_dtype_plan(dtype).items() if name not in self._keep_in_fp32_modules}
 
     @torch.no_grad()
     def _init_weights(self, module: nn.Module) -> None:
@@ -158,7 +181,7 @@ class TriCoreModel(TriCorePreTrainedModel):
         """
         Args:
             input_ids: [B, T].
-            attention_mask: [B, T], or wider by the cached tokens. A 0 leaves the state as it was.
+            attention_mask: [B, T], or wider by the cached tokens. A 0 leaves the state and the output as they were.
             position_ids: [B, T]. An unmasked 0 starts a new document, with a zero state. Other values mean nothing.
             past_key_values: A state to continue from, which is updated. `cache` is another name for it.
             inputs_embeds: [B, T, D], in place of the ids' embeddings.
@@ -168,14 +191,15 @@ class TriCoreModel(TriCorePreTrainedModel):
         """
         config = self.config
         cache = pick_cache(past_key_values, cache)
-        hidden, gate_bias, events = self._embed(input_ids, inputs_embeds)
-        hidden = functional.dropout(hidden, config.dropout, self.training)
-        batch, length = events.shape
+        (batch, length), unmasked = self.check_inputs(input_ids, inputs_embeds, attention_mask, position_ids, cache)
+        if cache is None and (config.use_cache if use_cache is None else use_cache):
+            cache = TriCoreCache()
         if cache is not None:
             cache.check_fits(config, batch)
-        elif config.use_cache if use_cache is None else use_cache:
-            cache = TriCoreCache()
-        events = mark_pads_and_starts(events, attention_mask, position_ids, 0 if cache is None else cache.seen_tokens)
+            cache.bind(self)
+        hidden, gate_bias, events = self._embed(input_ids, inputs_embeds, unmasked)
+        hidden = functional.dropout(hidden, config.dropout, self.training)
+        events = mark_pads_and_starts(events, unmasked, position_ids)
         if output_hidden_states is None:
             output_hidden_states = config.output_hidden_states
 
@@ -190,8 +214,10 @@ class TriCoreModel(TriCorePreTrainedModel):
             if output_gates:
                 all_gates.append(Gates(*gates))
         hidden = self.norm(hidden)
+        if unmasked is not None:
+            hidden = repeated_at_pads(hidden, unmasked, None if cache is None else cache.last_output)
         if cache is not None:
-            cache.advance(new_states, length, input_ids, attention_mask)
+            cache.advance(new_states, length, input_ids, unmasked, hidden[:, -1].clone())
 
         outputs: dict[str, Any] = {
             "last_hidden_state": hidden,
@@ -202,18 +228,42 @@ class TriCoreModel(TriCorePreTrainedModel):
             return BaseModelOutputWithGates(**outputs, gates=tuple(all_gates))
         return BaseModelOutputWithPast(**outputs)
 
-    def _embed(self, ids: Tensor | None, embeddings: Tensor | None) -> tuple[Tensor, Tensor | None, Tensor]:
-        """The embeddings, the gates' bias and the events that the tokens themselves cause."""
+    def check_inputs(
+        self,
+        ids: Tensor | None,
+        embeddings: Tensor | None,
+        attention_mask: Tensor | None,
+        position_ids: Tensor | None,
+        cache: TriCoreCache | None,
+    ) -> tuple[torch.Size, Tensor | None]:
+        """The input's shape [B, T], and which of its positions are not pads, if any may be."""
         if ids is not None:
-            check_token_ids(ids, self.config.vocab_size)
+            check_token_shape(ids)
         if embeddings is not None:
             check_embeddings(embeddings, self.config.hidden_size)
             if ids is not None and ids.shape != embeddings.shape[:2]:
                 raise ValueError(f"input_ids {list(ids.shape)} and inputs_embeds {list(embeddings.shape)} differ.")
-        elif ids is None:
+        inputs = embeddings if ids is None else ids
+        if inputs is None:
             raise ValueError("Pass input_ids or inputs_embeds.")
-        else:
+        check_positions(position_ids, *inputs.shape[:2])
+        unmasked = unmasked_positions(attention_mask, inputs, 0 if cache is None else cache.seen_tokens)
+        if cache is not None and cache.filler is not None:
+            cache.check_fits(self.config, len(inputs))
+            unmasked = cache.without_filler(ids, unmasked)
+        return inputs.shape[:2], unmasked
+
+    def _embed(
+        self, ids: Tensor | None, embeddings: Tensor | None, unmasked: Tensor | None
+    ) -> tuple[Tensor, Tensor | None, Tensor]:
+        """The embeddings, the gates' bias and the events that the tokens themselves cause. A pad may hold anything."""
+        if ids is not None:
+            ids = ids if unmasked is None else ids * unmasked
+            check_token_ids(ids, self.config.vocab_size)
+        if embeddings is None:
             embeddings = self.embed_tokens(ids)
+        elif unmasked is not None:
+            embeddings = torch.where(unmasked.to(embeddings.device)[..., None], embeddings, 0)
 
         if self.token_roles is None:
             return embeddings, None, torch.zeros(embeddings.shape[:2], dtype=torch.uint8, device=embeddings.device)
@@ -256,39 +306,58 @@ class TriCoreForCausalLM(TriCorePreTrainedModel, TriCoreGenerationMixin):
     ) -> CausalLMOutputWithPast:
         """
         Args:
-            labels: [B, T]. The logits at t are scored against labels[t + 1], unless that is -100.
+            labels: [B, T]. Each is predicted from the unmasked token before it in its document, unless it is -100 or
+                masked itself.
             logits_to_keep: Return logits for only this many last positions (0 for all), or for these positions.
-                `labels` are still scored at every position, without all their logits being held at once.
+                Labels are still scored at every position, without all their logits being held at once. With 1, and
+                without gradients, a long input is read in pieces.
+            shift_labels: [B, T], in place of `labels`. The logits at an unmasked t are scored against shift_labels[t].
 
         The other arguments are those of `TriCoreModel.forward`.
         """
         if isinstance(logits_to_keep, int) and logits_to_keep < 0:
             raise ValueError(f"logits_to_keep must be at least 0, got {logits_to_keep}.")
         cache = pick_cache(past_key_values, cache)
-        before = None if cache is None else (cache.states, cache.seen_tokens, cache.checksum)
-        backbone = self.model(
-            input_ids=input_ids,
-            attention_mask=attention_mask,
-            position_ids=position_ids,
-            past_key_values=cache,
-            inputs_embeds=inputs_embeds,
-            use_cache=use_cache,
-            output_hidden_states=output_hidden_states,
-            output_gates=output_gates,
-            return_dict=True,
-        )
-        hidden = backbone.last_hidden_state
+        inputs = {"input_ids": input_ids, "inputs_embeds": inputs_embeds, "position_ids": position_ids}
+        # Not a named parameter, or Trainer would evaluate the loss only on batches that have both kinds of labels.
+        shift_labels = kwargs.pop("shift_labels", None)
+        has_labels = labels is not None or shift_labels is not None
+        if output_hidden_states is None:
+            output_hidden_states = self.config.output_hidden_states
+        if has_labels:
+            shape, unmasked = self.model.check_inputs(input_ids, inputs_embeds, attention_mask, position_ids, cache)
+            vocab_size = self.config.vocab_size
+            targets, count = next_token_targets(
+                shape, vocab_size, labels, shift_labels, unmasked, position_ids, **kwargs
+            )
+        keeps_last = isinstance(logits_to_keep, int) and logits_to_keep == 1
+        needs_every_position = has_labels or output_hidden_states or output_gates or not keeps_last
+
+        before = None if cache is None else cache.snapshot()
         try:
+            if not needs_every_position and self._reads_in_pieces(inputs_embeds if input_ids is None else input_ids):
+                backbone = self._read_in_pieces(inputs, attention_mask, cache, use_cache)
+            else:
+                backbone = self.model(
+                    **inputs,
+                    attention_mask=attention_mask,
+                    past_key_values=cache,
+                    use_cache=use_cache,
+                    output_hidden_states=output_hidden_states,
+                    output_gates=output_gates,
+                    return_dict=True,
+                )
+            hidden = backbone.last_hidden_state
             kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
             logits, loss = self.lm_head(hidden[:, kept]), None
-            if labels is not None:
+            if has_labels:
                 keeps_all = isinstance(logits_to_keep, int) and logits_to_keep == 0
                 features, head = (logits, None) if keeps_all else (hidden, self.lm_head)
-                loss = next_token_loss(self.loss_function, features, head, labels, self.config.vocab_size, **kwargs)
+                loss = loss_in_chunks(count, self.loss_function, features, head, targets, vocab_size, **kwargs)
         except BaseException:
             # The logits are where memory runs out, and a retry must not read the same tokens twice.
             if cache is not None and before is not None:
-                cache.states, cache.seen_tokens, cache.checksum = before
+                cache.restore(before)
             raise
 
         outputs: dict[str, Any] = {
@@ -300,6 +369,29 @@ class TriCoreForCausalLM(TriCorePreTrainedModel, TriCoreGenerationMixin):
         if output_gates:
             return CausalLMOutputWithGates(**outputs, gates=backbone.gates)
         return CausalLMOutputWithPast(**outputs)
+
+    def _reads_in_pieces(self, inputs: Any) -> bool:
+        if torch.is_grad_enabled() or torch.compiler.is_compiling() or not isinstance(inputs, Tensor):
+            return False
+        if inputs.ndim < 2 or inputs.shape[1] == 1 or not inputs.numel():
+            return False
+        # Processes that share sharded weights must make the same calls, whatever their inputs' lengths.
+        is_sharded = is_fsdp_managed_module(self.model.layers[0]) or is_deepspeed_zero3_enabled()
+        return not is_sharded and len(pieces(len(inputs), inputs.shape[1], inputs.device)) > 1
+
+    def _read_in_pieces(
+        self, inputs: dict[str, Any], attention_mask: Tensor | None, cache: TriCoreCache | None, use_cache: bool | None
+    ) -> BaseModelOutputWithPast:
+        """The backbone's output for the last piece."""
+        ids, embeddings = inputs["input_ids"], inputs["inputs_embeds"]
+        shape, unmasked = self.model.check_inputs(ids, embeddings, attention_mask, inputs["position_ids"], cache)
+        inputs = inputs | {"attention_mask": unmasked}
+        returns_cache = cache is not None or (self.config.use_cache if use_cache is None else use_cache)
+        cache = TriCoreCache() if cache is None else cache
+        for span in pieces(shape[0], shape[1], (embeddings if ids is None else ids).device):
+            piece = {name: x[:, span] for name, x in inputs.items() if x is not None}
+            output = self.model(**piece, past_key_values=cache, output_hidden_states=False, return_dict=True)
+        return output if returns_cache else BaseModelOutputWithPast(output.last_hidden_state)
 
 
 # With label smoothing, Trainer shifts the labels only for the classes named here. Others silently learn to copy.
@@ -352,7 +444,7 @@ class TriCoreForSequenceClassification(TriCorePreTrainedModel):
             output_hidden_states=output_hidden_states,
             return_dict=True,
         )
-        logits = self.score(at_last_unmasked(backbone.last_hidden_state, attention_mask))
+        logits = self.score(backbone.last_hidden_state[:, -1])
         return SequenceClassifierOutputWithPast(
             loss=None if labels is None else self.loss_function(labels, logits, self.config),
             logits=logits,

@@ -8,19 +8,16 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 
 from tricore_hf.cache_tricore import LayerState, TriCoreCache
 from tricore_hf.decoding import Decoder
-from tricore_hf.inputs_tricore import check_token_ids, moved_to, pick_cache
+from tricore_hf.inputs_tricore import (
+    check_token_ids,
+    check_token_shape,
+    move_pads_left,
+    moved_to,
+    pick_cache,
+    pieces,
+    unmasked_positions,
+)
 from tricore_hf.modeling_tricore import TriCoreForCausalLM
-
-# Tokens in one forward call, over all rows: enough to keep the device busy, few enough to bound the activations.
-_PIECE_TOKENS = {"cpu": 2048, "cuda": 65536}
-
-
-def _move_pads_left(ids: Tensor, attention_mask: Tensor) -> tuple[Tensor, Tensor]:
-    """The state is the same wherever the pads stand, and the last position then holds each row's last token."""
-    if attention_mask.shape != ids.shape:
-        raise ValueError(f"attention_mask must have the shape {list(ids.shape)}, got {list(attention_mask.shape)}.")
-    mask, order = (attention_mask.to(ids.device) != 0).to(torch.uint8).sort(dim=1, stable=True)
-    return ids.gather(1, order), mask
 
 
 class TriCoreStream:
@@ -51,26 +48,26 @@ class TriCoreStream:
 
         A row that is masked throughout keeps its state and its logits, which mean nothing if it has none yet.
         """
-        if attention_mask is None and isinstance(ids, Tensor) and ids.shape[1:] == (1,):
+        check_token_shape(ids)
+        unmasked = self.cache.without_filler(ids, unmasked_positions(attention_mask, ids))
+        if unmasked is None and ids.shape[1] == 1:
             logits = self._decoder(ids, self.cache)
         else:
             earlier = self.logits
-            logits = self._read(ids, attention_mask)
-            if attention_mask is not None and earlier is not None:
-                logits = torch.where(attention_mask.to(logits.device).bool().any(1, keepdim=True), logits, earlier)
+            logits = self._read(ids, unmasked)
+            if unmasked is not None and earlier is not None:
+                logits = torch.where(unmasked.to(logits.device).any(1, keepdim=True), logits, earlier)
         self._logits, self._states_at_logits = logits, self.cache.states
         return logits
 
     @torch.no_grad()
-    def _read(self, ids: Tensor, attention_mask: Tensor | None) -> Tensor:
+    def _read(self, ids: Tensor, unmasked: Tensor | None) -> Tensor:
+        if unmasked is not None:
+            ids, unmasked = move_pads_left(ids * unmasked, unmasked)
         check_token_ids(ids, self.model.config.vocab_size)
-        if attention_mask is not None:
-            ids, attention_mask = _move_pads_left(ids, attention_mask)
         device = self.model.device
-        piece = max(64, _PIECE_TOKENS.get(device.type, 2048) // len(ids))
-        for start in range(0, ids.shape[1], piece):
-            span = slice(start, start + piece)
-            mask = None if attention_mask is None else attention_mask[:, span]
+        for span in pieces(len(ids), ids.shape[1], device):
+            mask = None if unmasked is None else unmasked[:, span]
             output = self.model(moved_to(device, ids[:, span]), mask, past_key_values=self.cache, logits_to_keep=1)
         return output.logits[:, 0]
 

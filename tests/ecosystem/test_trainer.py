@@ -26,7 +26,7 @@ def make_trainer(model, tokenizer, folder, **settings):
 
 @pytest.fixture
 def tokenizer(tokenizer):
-    """With pads on the left, this collator would have the last pad predict the first token."""
+    """Over accumulated batches, Trainer counts the first token of a left-padded row as a label."""
     tokenizer.padding_side = "right"
     return tokenizer
 
@@ -38,6 +38,17 @@ def test_accumulating_gives_the_loss_and_update_of_one_batch(rows, accumulated, 
     expected = after_one_step(model, loss)
     batching = {"per_device_train_batch_size": rows, "gradient_accumulation_steps": accumulated}
     trainer = make_trainer(model, tokenizer, tmp_path, max_steps=1, gradient_checkpointing=checkpointing, **batching)
+    trainer.train()
+    assert_close(logged_losses(trainer)[0], loss)
+    assert_close(model.state_dict(), expected)
+
+
+def test_pads_on_the_left_give_the_loss_and_update_of_the_rows_alone(tokenizer, tmp_path):
+    tokenizer.padding_side, model = "left", make_text_model()
+    loss = mean_token_loss(model, DOCUMENTS)
+    expected = after_one_step(model, loss)
+    trainer = make_trainer(model, tokenizer, tmp_path, max_steps=1)
+    assert_close(torch.tensor(trainer.evaluate()["eval_loss"]), loss)
     trainer.train()
     assert_close(logged_losses(trainer)[0], loss)
     assert_close(model.state_dict(), expected)

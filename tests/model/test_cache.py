@@ -88,10 +88,10 @@ def test_a_bad_state_file_names_its_fault(tmp_path):
     with safe_open(path, "pt") as file:
         metadata = file.metadata()
     save_file(tensors, tmp_path / "weights")
-    save_file(tensors, tmp_path / "newer", metadata | {"format_version": "2"})
+    save_file(tensors, tmp_path / "newer", metadata | {"format_version": "3"})
     save_file({name: x for name, x in tensors.items() if name != "1.F"}, tmp_path / "incomplete", metadata)
     (tmp_path / "cut").write_bytes(path.read_bytes()[:-9])
-    faults = {"weights": "not a saved TriCore state", "newer": "version 2", "incomplete": "damaged", "cut": "truncated"}
+    faults = {"weights": "not a saved TriCore state", "newer": "version 3", "incomplete": "damaged", "cut": "truncated"}
     for name, fault in faults.items():
         with pytest.raises(ValueError, match=fault):
             TriCoreCache.load(tmp_path / name)

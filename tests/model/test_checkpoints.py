@@ -1,9 +1,11 @@
 import json
+from pathlib import Path
 
 import pytest
 import torch
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
+import tricore_hf
 from tests.model.helpers import (
     FLAGS,
     NEEDS_NO_IDS,
@@ -65,9 +67,8 @@ def test_what_a_checkpoint_holds(backbone, tmp_path, monkeypatch):
     model = make_model().model if backbone else make_model()
     model(random_ids(1, 2))
     model.save_pretrained(tmp_path)
-    code = ["backends", "block", "cache", "configuration", "generation", "inputs", "loss", "modeling", "ops"]
-    code += ["publishing"]
-    files = {"config.json", "model.safetensors", *(f"{name}_tricore.py" for name in code)}
+    code = Path(tricore_hf.__file__).parent.glob("*_tricore.py")
+    files = {"config.json", "model.safetensors", *(path.name for path in code)}
     assert {path.name for path in tmp_path.iterdir()} - {"generation_config.json"} == files
     text = (tmp_path / "config.json").read_text()
     assert json.loads(text)["format_version"] == 2

@@ -202,17 +202,6 @@ def test_a_cache_that_read_embeddings_continues_only_with_unread_tokens():
     assert_same_continuation(continued, generate(model, IDS))
 
 
-def test_the_filler_after_a_finished_row_cannot_be_masked_afterwards():
-    model, ids = make_model(), torch.tensor([[3, 4, 5], [9, 8, 7]])
-    first_tokens = model.generate(ids, max_new_tokens=1)[:, -1].tolist()
-    assert first_tokens[0] != first_tokens[1]
-    output = generate(model, ids, 3, eos_token_id=first_tokens[0], pad_token_id=PAD)
-    mask = torch.ones_like(output.sequences)
-    mask[0, 4:] = 0
-    with pytest.raises(ValueError, match="does not start with them"):
-        generate(model, output.sequences, attention_mask=mask, past_key_values=output.past_key_values)
-
-
 def test_the_cache_of_a_beam_search_does_not_pass_for_that_of_its_result():
     model = make_model()
     output = generate(model, IDS, num_beams=3)

@@ -28,6 +28,9 @@ def test_labels_that_are_already_shifted(model):
     labels = some_ignored(ids)
     shifted = pad(labels[:, 1:], (0, 1), value=-100)
     assert_equal(model(ids, labels=ids, shift_labels=shifted).loss, model(ids, labels=labels).loss)
+    assert_equal(model(ids, shift_labels=shifted).loss, model(ids, labels=labels).loss)
+    with pytest.raises(ValueError, match="shift_labels must have the input's shape"):
+        model(ids, shift_labels=shifted.T)
 
 
 def test_labels_may_be_int32_like_the_ids(model):
