@@ -1,17 +1,8 @@
 """Continue a prompt."""
 
-import sys
-from collections.abc import Iterator
+import math
 
-import torch
-from torch import Tensor
-from transformers import TextStreamer
-
-from tricore_hf.loading import load_model
-from tricore_hf.prompts import check_length, encode_prompt, reads_programs
-from tricore_hf.streaming import TriCoreStream
-
-DEFAULT_NEW_TOKENS = 200
+_MOST_SAMPLES = 10**7
 
 
 def run(
@@ -23,11 +14,11 @@ def run(
     top_k: int | None = None,
     top_p: float | None = None,
     seed: int | None = None,
-    samples: int = 1,
+    samples: int | None = None,
     compile: bool = False,
     device: str | None = None,
 ) -> None:
-    """Continue a prompt. Settings that are not given come from the checkpoint.
+    """Continue a prompt. Settings that are not given come from the checkpoint's generation config.
 
     Args:
         checkpoint: A run's folder or a Hub repository.
@@ -38,51 +29,37 @@ def run(
         top_p: Sample only among the likeliest tokens that together have this probability.
         seed: Makes sampling repeatable.
         samples: How many continuations to make, as one batch. A single one is printed as it comes.
-        compile: Whether to compile TriCore's step at once, instead of when enough tokens have repaid it.
+        compile: Whether to compile TriCore's step at once, instead of when enough tokens have repaid it. A
+            generation config with more than sampling settings, such as beams or a penalty, runs uncompiled.
         device: Where to run, such as cpu or cuda:1. By default a CUDA GPU if there is one, and otherwise the CPU.
     """
-    if samples < 1:
-        raise ValueError(f"--samples must be at least 1, got {samples}.")
+    limits = {
+        "max_new_tokens": (max_new_tokens, 1, math.inf),
+        "temperature": (temperature, 0, math.inf),
+        "top_k": (top_k, 0, math.inf),
+        "top_p": (top_p, 0, 1),
+        "samples": (samples, 1, _MOST_SAMPLES),
+        "seed": (seed, -(2**63), 2**64 - 1),
+    }
+    for name, (value, lowest, highest) in limits.items():
+        if value is not None and not lowest <= value <= highest:
+            allowed = f"at least {lowest}" if highest == math.inf else f"from {lowest} to {highest}"
+            raise ValueError(f"--{name} must be {allowed}, got {value}.")
+
+    import torch
+    from transformers import TextStreamer
+
+    from tricore_hf.continuation import Continuation
+    from tricore_hf.loading import load_model
+    from tricore_hf.prompts import encode_prompt, reads_programs
+
     model, tokenizer = load_model(checkpoint, device)
-    ids, defaults = encode_prompt(tokenizer, prompt).to(model.device), model.generation_config
-    if temperature is None:
-        temperature = (defaults.temperature or 1.0) if defaults.do_sample else 0.0
-    if max_new_tokens is None:
-        room: int = getattr(model.config, "n_positions", sys.maxsize) - ids.shape[1]
-        max_new_tokens = max(1, min(int(defaults.max_new_tokens or DEFAULT_NEW_TOKENS), room))
-    check_length(model, ids.shape[1] + max_new_tokens)
-    top_k, top_p = defaults.top_k if top_k is None else top_k, defaults.top_p if top_p is None else top_p
+    settings = {"max_new_tokens": max_new_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p}
+    continuation = Continuation(model, encode_prompt(tokenizer, prompt), samples, **settings)
+    shown = {"skip_special_tokens": not reads_programs(tokenizer)}
+    printer = TextStreamer(tokenizer, **shown) if continuation.can_be_streamed else None
     if seed is not None:
         torch.manual_seed(seed)
-    ids, shown = ids.expand(samples, -1), {"skip_special_tokens": not reads_programs(tokenizer)}
-    printer = TextStreamer(tokenizer, **shown) if samples == 1 else None
-
-    if model.config.model_type == "tricore":
-        stream = TriCoreStream(model, compile=compile or None)
-        stream.feed(ids)
-        tokens = stream.generate(max_new_tokens, temperature, top_k or None, top_p)
-        rows = _collect(ids, tokens, tokenizer.eos_token_id, printer)
-    else:
-        sampling = {"temperature": temperature, "top_k": top_k or 0, "top_p": top_p} if temperature else {}
-        settings = {"max_new_tokens": max_new_tokens, "do_sample": temperature != 0, **sampling}
-        rows = model.generate(ids, attention_mask=torch.ones_like(ids), streamer=printer, **settings).tolist()
+    rows = continuation.run(tokenizer, printer, compile or None)
     if printer is None:
         print(*tokenizer.batch_decode(rows, **shown), sep="\n---\n")
-
-
-def _collect(ids: Tensor, tokens: Iterator[Tensor], end: int | None, printer: TextStreamer | None) -> list[list[int]]:
-    """Each row's prompt and its tokens up to `end`."""
-    rows, open_rows = ids.tolist(), list(range(len(ids)))
-    if printer is not None:
-        printer.put(ids.cpu())
-    for column in tokens:
-        chosen = column.tolist()
-        if not (open_rows := [row for row in open_rows if chosen[row] != end]):
-            break
-        for row in open_rows:
-            rows[row].append(chosen[row])
-        if printer is not None:
-            printer.put(column.cpu())
-    if printer is not None:
-        printer.end()
-    return rows
