@@ -1,40 +1,82 @@
-"""Runs a model over held-out rows, a few at a time and shared between the processes."""
+"""Runs a causal model over held-out rows, a few at a time, long ones in pieces, and shared between the processes."""
+
+from collections.abc import Iterator
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any
 
 import torch
-from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.nn import functional
+from transformers import PreTrainedModel
+from transformers.masking_utils import AttentionMaskInterface
 
 from tricore_hf.loss_tricore import IGNORED_LABEL
 from tricore_hf.train.sources.base import Batch
 
+if TYPE_CHECKING:
+    from accelerate import Accelerator
+
 _TOKENS_PER_CALL = {"cpu": 4096, "cuda": 65536}
-_LOGITS_PER_CALL = 2**27
+_LOGITS_PER_CALL = {"cpu": 2**25, "cuda": 2**27}
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+
+
+def _continues_from_cache(model: PreTrainedModel) -> bool:
+    """Whether several tokens at once can follow a cache. Many recurrent models then drop their state, in silence."""
+    config = model.config.get_text_config()
+    if config.model_type in ("tricore", "mamba2"):
+        return True
+    only_attends = set(getattr(config, "layer_types", None) or ()) <= _ATTENTION_LAYERS
+    has_mask = config._attn_implementation in AttentionMaskInterface()  # which aligns new tokens with cached ones
+    return model.is_backend_compatible() and only_attends and has_mask
+
+
+def _logits_in_pieces(model: nn.Module, inputs: Batch, size: int, uses_cache: bool) -> Iterator[tuple[slice, Tensor]]:
+    """Each `size` columns and their logits. Where there is no cache, the columns before them are read again.
+
+    The logits come from the model's own forward, which may scale or cap them.
+    """
+    length = inputs["input_ids"].shape[1]
+    cache: dict[str, Any] = {}
+    for start in range(0, length, size):
+        stop = min(start + size, length)
+        piece = {name: x[:, start if cache else 0 : stop].contiguous() for name, x in inputs.items()}
+        output = model(**piece, **cache, use_cache=uses_cache and length > size, logits_to_keep=stop - start)
+        cache = next(({name: output[name]} for name in _CACHE_NAMES if uses_cache and name in output), {})
+        yield slice(start, stop), output.logits[:, start - stop :]
 
 
 @torch.no_grad()
 @torch.compiler.set_stance("force_eager")  # too few calls to repay compiling for their shapes
-def predict(model: nn.Module, accelerator: Accelerator, batch: Batch) -> tuple[Tensor, Tensor]:
-    """The loss and the likeliest next token at each position that has a target, on the CPU of every process."""
+def predict(model: nn.Module, accelerator: "Accelerator | None", batch: Batch) -> tuple[Tensor, Tensor]:
+    """The loss and the likeliest next token at each position that has a target, on the CPU of every process.
+
+    Elsewhere they are 0 and -1. Without an accelerator, this process scores every row, in the model's own precision.
+    """
+    plain: Any = accelerator.unwrap_model(model) if accelerator else model
+    processes, process = (accelerator.num_processes, accelerator.process_index) if accelerator else (1, 0)
     count, length = batch["input_ids"].shape
-    head = accelerator.unwrap_model(model).get_output_embeddings()
-    tokens = min(_TOKENS_PER_CALL.get(accelerator.device.type, 4096), _LOGITS_PER_CALL // head.out_features)
-    per_process = max(1, min(tokens // length, -(-count // accelerator.num_processes)))
-    was_training = model.training
+    kind, uses_cache = "cuda" if plain.device.type == "cuda" else "cpu", _continues_from_cache(plain)
+    most_logits = max(1, _LOGITS_PER_CALL[kind] // plain.config.get_text_config().vocab_size)
+    tokens = min(_TOKENS_PER_CALL[kind], most_logits)
+    per_process = max(1, min(tokens // length, -(-count // processes)))
+    results, was_training = [], model.training
     model.eval()
-    losses, likeliest = [], []
-    for start in range(0, count, per_process * accelerator.num_processes):
+    for start in range(0, count, per_process * processes):
         # Every process must make the same calls, so the last row stands in for those past the end.
-        rows = (start + accelerator.process_index * per_process + torch.arange(per_process)).clamp(max=count - 1)
-        inputs = {name: x[rows].to(accelerator.device) for name, x in batch.items()}
+        rows = (start + process * per_process + torch.arange(per_process)).clamp(max=count - 1)
+        inputs = {name: x[rows].to(plain.device) for name, x in batch.items()}
         targets = inputs.pop("targets")
-        scored = targets != IGNORED_LABEL
-        with accelerator.autocast(), head.register_forward_pre_hook(lambda _, hidden, kept=scored: hidden[0][kept]):
-            logits = model(**inputs, use_cache=False).logits.float()
-        loss = functional.cross_entropy(logits, targets[scored], reduction="none")
-        losses.append(accelerator.gather(loss.new_zeros(targets.shape).masked_scatter(scored, loss)).cpu())
-        likeliest.append(
-            accelerator.gather(torch.full_like(targets, -1).masked_scatter(scored, logits.argmax(-1))).cpu()
-        )
+        losses, likeliest = torch.empty_like(targets, dtype=torch.float32), torch.empty_like(targets)
+        with accelerator.autocast() if accelerator else nullcontext():
+            for columns, logits in _logits_in_pieces(model, inputs, tokens if uses_cache else most_logits, uses_cache):
+                loss = functional.cross_entropy(
+                    logits.flatten(0, 1).float(), targets[:, columns].flatten(), reduction="none"
+                )
+                losses[:, columns], likeliest[:, columns] = loss.view(per_process, -1), logits.argmax(-1)
+        likeliest.masked_fill_(targets == IGNORED_LABEL, -1)
+        results.append([(accelerator.gather(x) if accelerator else x).cpu() for x in (losses, likeliest)])
     model.train(was_training)
-    return torch.cat(losses)[:count], torch.cat(likeliest)[:count]
+    losses, likeliest = (torch.cat(parts)[:count] for parts in zip(*results, strict=True))
+    return losses, likeliest
