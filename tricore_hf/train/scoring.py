@@ -1,7 +1,6 @@
 """Runs a causal model over held-out rows, a few at a time, long ones in pieces, and shared between the processes."""
 
 from collections.abc import Iterator
-from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -52,7 +51,7 @@ def _logits_in_pieces(model: nn.Module, inputs: Batch, size: int, uses_cache: bo
 def predict(model: nn.Module, accelerator: "Accelerator | None", batch: Batch) -> tuple[Tensor, Tensor]:
     """The loss and the likeliest next token at each position that has a target, on the CPU of every process.
 
-    Elsewhere they are 0 and -1. Without an accelerator, this process scores every row, in the model's own precision.
+    Elsewhere they are 0 and -1. Without an accelerator, this process scores every row.
     """
     plain: Any = accelerator.unwrap_model(model) if accelerator else model
     processes, process = (accelerator.num_processes, accelerator.process_index) if accelerator else (1, 0)
@@ -69,12 +68,11 @@ def predict(model: nn.Module, accelerator: "Accelerator | None", batch: Batch) -
         inputs = {name: x[rows].to(plain.device) for name, x in batch.items()}
         targets = inputs.pop("targets")
         losses, likeliest = torch.empty_like(targets, dtype=torch.float32), torch.empty_like(targets)
-        with accelerator.autocast() if accelerator else nullcontext():
-            for columns, logits in _logits_in_pieces(model, inputs, tokens if uses_cache else most_logits, uses_cache):
-                loss = functional.cross_entropy(
-                    logits.flatten(0, 1).float(), targets[:, columns].flatten(), reduction="none"
-                )
-                losses[:, columns], likeliest[:, columns] = loss.view(per_process, -1), logits.argmax(-1)
+        for columns, logits in _logits_in_pieces(model, inputs, tokens if uses_cache else most_logits, uses_cache):
+            loss = functional.cross_entropy(
+                logits.flatten(0, 1).float(), targets[:, columns].flatten(), reduction="none"
+            )
+            losses[:, columns], likeliest[:, columns] = loss.view(per_process, -1), logits.argmax(-1)
         likeliest.masked_fill_(targets == IGNORED_LABEL, -1)
         results.append([(accelerator.gather(x) if accelerator else x).cpu() for x in (losses, likeliest)])
     model.train(was_training)
