@@ -1,7 +1,9 @@
+import json
 import re
 import shutil
 
 import pytest
+from huggingface_hub import ModelCard
 
 from tests.hub.stand_in import StandInHub
 from tests.train.conftest import TEXT, TINY, tricore  # noqa: F401
@@ -15,6 +17,7 @@ TRACK = [
     "--evaluations=0",
     "--progress=no",
 ]
+REPO = "someone/model"
 GPT2 = ["--model.architecture=gpt2"]
 # A name that means something to YAML, Markdown, Jinja and the shell.
 AWKWARD_NAME = "it's `a`: {{ 1 + 1 }} | $(b) #<c>.txt"
@@ -22,6 +25,21 @@ AWKWARD_NAME = "it's `a`: {{ 1 + 1 }} | $(b) #<c>.txt"
 
 def code_blocks(card, language):
     return re.findall(rf"^```{language}\n(.*?)^```$", str(card), re.MULTILINE | re.DOTALL)
+
+
+def contents(folder):
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def pushed_card(hub, name=REPO):
+    return ModelCard(hub.repositories[name].files["README.md"].decode())
+
+
+def without_digests(run):
+    """Make it a run as version 0.1 wrote them."""
+    card, record = (run / "README.md").read_text("utf-8"), json.loads((run / "run.json").read_bytes())
+    (run / "README.md").write_text(re.sub("weights_digest: .*\n", "", card), "utf-8")
+    (run / "run.json").write_text(json.dumps({name: x for name, x in record.items() if "digest" not in name}))
 
 
 @pytest.fixture(autouse=True)

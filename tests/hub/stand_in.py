@@ -21,6 +21,7 @@ _FILE = re.compile(r"/(.+?)/resolve/[^/]+/(.+)")
 class Repository:
     files: dict[str, bytes] = field(default_factory=dict)
     private: bool = False
+    commits: int = 0
 
     @property
     def sha(self):
@@ -164,5 +165,6 @@ class _Handler(BaseHTTPRequestHandler):
                 repository.files[change["value"]["path"]] = base64.b64decode(change["value"]["content"])
             elif change["key"] == "deletedFile":
                 del repository.files[change["value"]["path"]]
+        repository.commits += 1
         sha = repository.sha
         return self._reply({"commitUrl": f"{self.server.url}/{name}/commit/{sha}", "commitOid": sha})

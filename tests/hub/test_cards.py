@@ -1,5 +1,6 @@
 import json
 import shlex
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
@@ -8,13 +9,13 @@ import yaml
 from huggingface_hub import ModelCard
 from transformers import AutoModelForCausalLM
 
-from evaluation import cards
-from evaluation.records import write_rows
-from tests.hub.conftest import AWKWARD_NAME, code_blocks
+from tests.hub.conftest import AWKWARD_NAME, REPO, code_blocks
+from tests.hub.stand_in import Repository
+from tests.train.conftest import TINY
 from tricore_hf.cards import model_card
 from tricore_hf.commands.parser import Parser
 from tricore_hf.commands.train import parse
-from tricore_hf.data.tasks.tracks import TRACKS
+from tricore_hf.data.tasks.task import Task
 from tricore_hf.train.recipe import Recipe
 from tricore_hf.train.record import read_record
 
@@ -125,33 +126,86 @@ def test_a_baseline_on_other_data_is_refused(runs, ours, theirs, changes, cause)
 )
 def test_names_stay_text_and_lose_their_folders(runs, text, shown, span):
     paths = {"text": text, "validation_text": "/home/me/other.txt", "tokenizer": "/home/me/words"}
-    card = ModelCard(str(model_card(changed(read_record(runs / "text"), **paths))))
-    assert card.data.eval_results[0].dataset_name == yaml.safe_load(code_blocks(card, "yaml")[0])["text"] == shown
+    card = ModelCard(str(model_card(changed(read_record(runs / "text"), **paths) | {"data": None})))
+    assert yaml.safe_load(code_blocks(card, "yaml")[0])["text"] == shown
+    assert card.data.eval_results[0].dataset_name == "other.txt"
     assert shlex.split(code_blocks(card, "sh")[1])[2] == f"--text={shown}"
     assert f"The text of {span}, which" in card.text
     assert "home" not in str(card)
 
 
-def test_the_projects_cards_come_from_the_records_and_train_their_model(runs, tmp_path, tricore, monkeypatch):
-    track, gpt2 = read_record(runs / "track"), read_record(runs / "track_gpt2")
-    other_seed = changed(track, seed=1) | {"metrics": track["metrics"] | {"accuracy": 1.0}}
-    rows = [other_seed | {"arm": "default"}, gpt2 | {"arm": "gpt2"}]
-    rows += [changed(track, track=name) | {"arm": "default"} for name in TRACKS]
-    write_rows(tmp_path / "tracks.jsonl", rows)
-    write_rows(tmp_path / "text.jsonl", [read_record(runs / "text_gpt2"), read_record(runs / "text")])
+@pytest.mark.parametrize("column", ["Question / Answer", "/items/text", "a\\b", "it's\u00a0here", "012"])
+def test_options_that_are_not_paths_stand_as_typed(runs, column):
+    card = model_card(changed(read_record(runs / "text"), text_column=column))
+    assert parse(Parser(), shlex.split(code_blocks(card, "sh")[1])[2:])[0].text_column == column
+    assert yaml.safe_load(code_blocks(card, "yaml")[0])["text_column"] == column
+
+
+@pytest.mark.parametrize(
+    ("options", "scored_on"),
+    [([], "train"), (["--validation_split=test"], "test")],
+    ids=["its end", "a split"],
+)
+def test_a_hub_dataset_is_named_with_its_split(hub, tricore, tmp_path, options, scored_on):
+    def rows(word):
+        return "".join(json.dumps({"text": f"{word} {i * i} of {word} {i}"}) + "\n" for i in range(60)).encode()
+
+    hub.repositories["datasets/someone/corpus"] = Repository({"train.jsonl": rows("one"), "test.jsonl": rows("two")})
+    tricore("train", "--text=someone/corpus", *options, *TINY, "--steps=1", "--output_dir", tmp_path / "run")
+    metadata = ModelCard.load(tmp_path / "run/README.md").data
+    assert metadata.datasets == ["someone/corpus"]
+    assert {(x.dataset_type, x.dataset_split) for x in metadata.eval_results} == {("someone/corpus", scored_on)}
+
+
+def test_several_baselines_stand_side_by_side_and_may_win(runs):
+    ours, gpt2 = read_record(runs / "text"), read_record(runs / "text_gpt2")
+    llama = changed(gpt2, model=gpt2["recipe"]["model"] | {"architecture": "llama"})
+    baselines = [x | {"metrics": {"loss": loss}} for x, loss in ((gpt2, 9.0), (llama, 0.5), (gpt2, 0.25))]
+    card = model_card(ours, baselines)
+    assert "| This model | GPT-2 baseline | llama baseline | GPT-2 baseline 2 |" in card.text
+    assert f"| {ours['metrics']['loss']:.4f} | 9.0000 | 0.5000 | 0.2500 |" in card.text
+    assert [indexed_results(card)[f"baseline{x}_loss"] for x in ("", "_2", "_3")] == [9, 0.5, 0.25]
+    with pytest.raises(ValueError, match="other data"):
+        model_card(ours, [gpt2, read_record(runs / "track_gpt2")])
+
+
+def test_a_fine_tuned_card_names_its_parent_its_commit_and_the_kept_step(runs, tricore, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRICORE_COMMIT", "abc123")
+    options = ["--text", runs / AWKWARD_NAME, "--init_from", runs / "text", "--steps=2", "--context=16"]
+    tricore("train", *options, "--progress=no", "--output_dir", tmp_path / "run")
+    card, record = ModelCard.load(tmp_path / "run/README.md"), read_record(tmp_path / "run")
+    digest = read_record(runs / "text")["weights_digest"]
+    assert f"fine-tuned from `text`, whose weights had the digest `{digest[:12]}`" in card.text
+    assert f"step {record['kept_step']}, which validated best. The held-out score was also used to" in card.text
+    assert "commit `abc123`" in card.text
+    assert "from scratch" not in card.text
+    assert runs.name not in str(card)
+    assert card.data.base_model is None
+    monkeypatch.chdir(runs)
+    again = parse(Parser(), shlex.split(code_blocks(card, "sh")[1])[2:])[0]
+    assert again == Recipe.from_dict(record["recipe"]).changed(text=AWKWARD_NAME, init_from="text")
+    from_hub = changed(record, init_from=REPO) | {"parent": {"name": REPO, "digest": digest}}
+    assert model_card(from_hub).data.base_model == REPO
+
+
+@dataclass(frozen=True)
+class Quotes(Task):
+    def generate(self, draws):
+        ids = draws.below(2, 4)
+        return {"input_ids": ids, "targets": torch.cat([torch.full_like(ids[:, 1:], -100), ids[:, :1]], 1)}
+
+    def token_names(self):
+        return ['"', "\\"]
+
+
+def test_a_users_task_and_architecture_get_a_card_that_runs(tricore, tmp_path, monkeypatch):
+    options = [f"--track={__name__}:Quotes", "--model.architecture=llama", "--model.hidden_size=16", "--steps=1"]
+    tricore("train", *options, "--evaluations=0", "--progress=no", "--output_dir", tmp_path)
     monkeypatch.chdir(tmp_path)
-    cards.main(tmp_path, Path("cards"))
-
-    assert {path.stem for path in Path("cards").iterdir()} == {*TRACKS, "text"}
-    for name, run in {"mutation": "track", "text": "text"}.items():
-        results = indexed_results(ModelCard.load(f"cards/{name}.md"))
-        expected = [read_record(runs / x)["metrics"]["accuracy"] for x in (run, f"{run}_gpt2")]
-        assert [results["accuracy"], results["baseline_accuracy"]] == pytest.approx(expected, abs=1e-6)
-
-    card = ModelCard.load("cards/mutation.md")
-    for command in code_blocks(card, "sh"):
-        tricore(*shlex.split(command)[1:])
-    exec(code_blocks(card, "python")[0], {})
-    assert json.loads(Path("runs/mutation/run.json").read_text())["metrics"] == pytest.approx(
-        track["metrics"], abs=2e-3
-    )
+    card, variables = ModelCard.load("README.md"), {}
+    assert card.data.model_name == "llama on Quotes"
+    assert "tracks" not in str(card)
+    exec(code_blocks(card, "python")[0], variables)
+    assert variables["output"].shape == (1, 5)
+    recipe = parse(Parser(), shlex.split(code_blocks(card, "sh")[1])[2:])[0]
+    assert recipe.changed(mixed_precision="no") == Recipe.from_dict(read_record(".")["recipe"])

@@ -1,6 +1,7 @@
 """Pushing, always to the stand-in Hub."""
 
 import shlex
+import shutil
 import subprocess
 import sys
 
@@ -8,15 +9,16 @@ import pytest
 import torch
 from datasets import load_dataset
 from huggingface_hub import ModelCard
-from transformers import AutoModelForCausalLM
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.hub.conftest import AWKWARD_NAME, TRACK, code_blocks
+from tests.hub.conftest import AWKWARD_NAME, REPO, TRACK, code_blocks, contents, pushed_card
 from tests.hub.stand_in import Repository
 from tests.train.conftest import TEXT, TINY
+from tricore_hf.data.tasks.tracks import TRACKS
 from tricore_hf.data.tokenizers import byte_tokenizer
 from tricore_hf.train.record import read_record
 
-REPO = "someone/model"
 WITHOUT_THE_PACKAGE = """
 import sys
 sys.modules.update(dict.fromkeys(["tricore_hf", "numba", "triton", "accelerate", "datasets"]))
@@ -25,14 +27,6 @@ import torch
 torch.save([output, model(output).logits], "results.pt")
 type(model).from_pretrained(sys.argv[1]).push_to_hub("someone/copy")
 """
-
-
-def contents(folder):
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
-def pushed_card(hub, name=REPO):
-    return ModelCard(hub.repositories[name].files["README.md"].decode())
 
 
 def suggested_command(refusal):
@@ -67,7 +61,14 @@ def test_a_pushed_run_works_as_its_card_says_without_the_package(hub, runs, tric
 
 def test_only_the_models_files_leave_the_folder(hub, runs, run, tricore):
     (run / "logs").mkdir()
-    for name in ("notes.txt", "checkpoint.safetensors", "logs/events", "mine.py"):
+    for name in (
+        "notes.txt",
+        "checkpoint.safetensors",
+        "before_decay.safetensors",
+        "vocab.txt",
+        "logs/events",
+        "mine.py",
+    ):
         (run / name).write_text("private")
     with (run / "README.md").open("a") as card:
         card.write("\nMy own words.")
@@ -149,7 +150,7 @@ def test_a_wrong_folder_or_baseline_creates_no_repository(hub, runs, run, tricor
 
 def test_the_tracks_are_one_dataset_and_a_failed_push_is_retried(hub, tricore, tmp_path, monkeypatch):
     tracks, export = ["infix", "mutation"], tmp_path / "my tracks"
-    monkeypatch.setattr("tricore_hf.commands.data.TRACKS", tracks)
+    monkeypatch.setattr("tricore_hf.data.tasks.tracks.TRACKS", {name: TRACKS[name] for name in tracks})
     hub.refuses_commits = True
     with pytest.raises(SystemExit, match="The push failed") as refusal:
         tricore("data", "--output_dir", export, "--train_size", 5, "--push_to_hub", "someone/tracks")
@@ -196,3 +197,121 @@ def test_a_model_that_was_never_loaded_takes_nothing_from_the_working_folder(hub
         "tokenizer.json",
         "tokenizer_config.json",
     }
+
+
+PUSHES = {
+    "command": lambda run, tricore: tricore("push", run, REPO),
+    "push_to_hub": lambda run, _, **given: AutoModelForCausalLM.from_pretrained(run).push_to_hub(REPO, **given),
+    "save_pretrained": lambda run, _, **given: AutoModelForCausalLM.from_pretrained(run).save_pretrained(
+        run.parent / "saved", push_to_hub=True, repo_id=REPO, **given
+    ),
+}
+
+
+@pytest.mark.parametrize("way", ["push_to_hub", "save_pretrained"])
+def test_python_publishes_only_when_told(hub, run, way):
+    PUSHES[way](run, None)
+    assert hub.repositories.pop(REPO).private
+    hub.repositories[REPO] = Repository(private=False)
+    for given in ({}, {"private": True}):
+        with pytest.raises(PermissionError, match="private=False"):
+            PUSHES[way](run, None, **given)
+    assert hub.repositories.pop(REPO).files == {}
+    PUSHES[way](run, None, private=False)
+    assert not hub.repositories[REPO].private
+    assert_holds_the_run(hub, REPO, run)
+
+
+@pytest.mark.parametrize("way", PUSHES)
+def test_the_earlier_models_files_go_in_the_same_commit(hub, run, tricore, way):
+    stale = ["added_tokens.json", "merges.txt", "chat_template.jinja", "additional_chat_templates/tools.jinja"]
+    stale += ["model-00001-of-00002.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "old_tricore.py"]
+    own = [".gitattributes", "LICENSE", "notes/config.json", "notes/old_tricore.py", "results.json"]
+    hub.repositories[REPO] = repository = Repository(dict.fromkeys(stale + own, b"{}"), private=True)
+    PUSHES[way](run, tricore)
+    assert set(repository.files) == {*read_record(run)["files"], *own}
+    assert repository.commits == 1
+
+
+def test_a_pushed_tokenizer_stays_only_if_it_is_this_models(hub, runs, run, tricore):
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(run), AutoTokenizer.from_pretrained(run)
+    tokenizer.add_tokens(["<a>", "<b>"])
+    model.lm_head.weight.data += 1
+    tricore("push", runs / "track", REPO)
+    model.push_to_hub(REPO)
+    assert len(AutoTokenizer.from_pretrained(REPO)) == 257
+    tokenizer.push_to_hub(REPO)
+    model.push_to_hub(REPO)
+    assert len(AutoTokenizer.from_pretrained(REPO)) == 257
+    tokenizer.push_to_hub(REPO)
+    model.resize_token_embeddings(259, mean_resizing=False)
+    model.push_to_hub(REPO)
+    assert len(AutoTokenizer.from_pretrained(REPO)) == 259
+
+
+def cut(name, size):
+    return lambda run: (run / name).write_bytes((run / name).read_bytes()[:size])
+
+
+def reconfigured(old, new):
+    return lambda run: (run / "config.json").write_text((run / "config.json").read_text().replace(old, new))
+
+
+def with_another_token(run):
+    tokenizer = AutoTokenizer.from_pretrained(run)
+    tokenizer.add_tokens(["<a>"])
+    tokenizer.save_pretrained(run)
+
+
+def with_nan(run):
+    weights = {name: x.clone() for name, x in load_file(run / "model.safetensors").items()}
+    weights["model.norm.bias"][0] = torch.nan
+    save_file(weights, run / "model.safetensors", {"format": "pt"})
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (cut("model.safetensors", 1000), "weights in .* are truncated"),
+        (cut("model.safetensors", -4), "weights in .* are truncated"),
+        (with_nan, r"model\.norm\.bias in model\.safetensors is not finite"),
+        (cut("config.json", 100), "config"),
+        (reconfigured('"hidden_size": 32', '"hidden_size": 16'), "do not fit its config"),
+        (reconfigured('"lookback": true', '"lookback": false'), "do not fit its config"),
+        (cut("generation_config.json", 10), r"generation_config\.json is truncated"),
+        (cut("tokenizer.json", 1000), "tokenizer in"),
+        (cut("tokenizer_config.json", 10), "tokenizer in"),
+        (lambda run: (run / "tokenizer.json").unlink(), "tokenizer in"),
+        (with_another_token, "258 ids"),
+        (cut("block_tricore.py", 20), r"block_tricore\.py is truncated"),
+        (lambda run: (run / "ops_tricore.py").unlink(), r"ops_tricore\.py"),
+    ],
+)
+def test_a_damaged_model_is_not_pushed(hub, run, tricore, damage, cause):
+    damage(run)
+    with pytest.raises(SystemExit, match=cause) as refusal:
+        tricore("push", run, REPO)
+    assert "\n" not in str(refusal.value)
+    assert hub.repositories == {}
+
+
+def test_python_does_not_push_diverged_weights_over_good_ones(hub, run):
+    model = AutoModelForCausalLM.from_pretrained(run)
+    model.push_to_hub(REPO)
+    model.lm_head.weight.data = model.lm_head.weight.data * torch.inf
+    with pytest.raises(ValueError, match="not finite"):
+        model.push_to_hub(REPO)
+    assert_holds_the_run(hub, REPO, run)
+
+
+def test_any_transformers_folder_is_pushed_without_its_other_files(hub, run, tricore, tmp_path):
+    AutoModelForCausalLM.from_pretrained(run).save_pretrained(folder := tmp_path / "trainer", max_shard_size="20KB")
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(run / name, folder)
+    wanted = {*contents(folder), "README.md"}
+    for name in ("training_args.bin", "optimizer.pt", "trainer_state.json"):
+        (folder / name).write_text("private")
+    tricore("push", folder, REPO)
+    assert set(hub.repositories[REPO].files) == wanted
+    greedy = ["--prompt=a", "--temperature=0", "--max_new_tokens=3"]
+    assert tricore("generate", REPO, *greedy) == tricore("generate", run, *greedy)

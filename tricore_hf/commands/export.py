@@ -2,21 +2,25 @@
 
 import logging
 
-from tricore_hf.loading import load_model
-from tricore_hf.onnx import export_onnx
 
-
-def run(checkpoint: str, *, output: str = "model.onnx") -> None:
+def run(checkpoint: str, *, output: str = "model.onnx", overwrite: bool = False) -> None:
     """Export the step that reads one token, with each layer's state as inputs and outputs.
 
     Args:
-        checkpoint: A run's folder or a Hub repository.
-        output: The file to write.
+        checkpoint: A run, any TriCore folder, a shipped checkpoint or a Hub repository.
+        output: The file to write. The weights of a very large model go beside it, in a file that ends in .data.
+        overwrite: Whether to replace a file that is not this command's own earlier output.
     """
-    model, _ = load_model(checkpoint, "cpu")
+    from tricore_hf.loading import load_weights
+    from tricore_hf.onnx import export_onnx
+    from tricore_hf.train.files import check_output, output_file
+
+    check_output(output, "export", overwrite)
+    model = load_weights(checkpoint)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it warns of each torchvision operator that it lacks
     try:
-        export_onnx(model, output)
+        with output_file(output, "export", overwrite) as path:
+            export_onnx(model, path)
     except ModuleNotFoundError as error:
         raise SystemExit(f"tricore export: error: {error}") from error
     print(f"Wrote {output}")

@@ -1,15 +1,25 @@
-"""Publish a trained run on the Hub."""
+"""Publish a model on the Hub."""
 
-from tricore_hf.hub import push
+from collections.abc import Sequence
+
+from jsonargparse import ArgumentParser
 
 
-def run(folder: str, repo_id: str, *, public: bool = False, baseline: str | None = None) -> None:
-    """Publish a run's weights, config, tokenizer, code and card, or the tracks that `tricore data` exported.
+def main(parser: ArgumentParser, arguments: Sequence[str]) -> None:
+    parser.add_function_arguments(run, as_positional=True, skip={"baseline"})
+    about = "A run of another architecture on the same data, whose scores the published card shows too. Repeatable."
+    parser.add_argument("--baseline", action="append", help=about)
+    run(**parser.parse_args(arguments))
+
+
+def run(folder: str, repo_id: str, *, public: bool = False, baseline: Sequence[str] | None = None) -> None:
+    """Publish a model's weights, config, tokenizer, code and card, or the tracks that `tricore data` exported.
 
     Args:
-        folder: The folder of a finished run or of an export.
+        folder: A finished run, any Transformers folder, a shipped checkpoint, or an export of the tracks.
         repo_id: The repository, as `user/name`.
         public: Whether a new repository is public instead of private. An existing public one needs this too.
-        baseline: A GPT-2 run on the same data, whose scores the published card shows beside the run's.
     """
+    from tricore_hf.hub import push
+
     print(push(folder, repo_id, public, baseline))

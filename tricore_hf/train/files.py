@@ -25,7 +25,7 @@ def staging(folder: Path, seal: str | None = None) -> Iterator[Path]:
             mode = usual.stat().st_mode
             usual.unlink()
             yield scratch
-            files = sorted(scratch.iterdir(), key=lambda file: file.name == seal)
+            files = sorted((x for x in scratch.rglob("*") if x.is_file()), key=lambda file: file.name == seal)
             for file in files:
                 file.chmod(mode)
                 with file.open("rb+") as handle:
@@ -33,7 +33,8 @@ def staging(folder: Path, seal: str | None = None) -> Iterator[Path]:
             if seal is not None:
                 (folder / seal).unlink(missing_ok=True)
             for file in files:
-                file.replace(folder / file.name)
+                (target := folder / file.relative_to(scratch)).parent.mkdir(exist_ok=True)
+                file.replace(target)
     except FileExistsError:
         raise
     except Exception as error:

@@ -15,9 +15,8 @@ from transformers import PreTrainedModel
 
 from tricore_hf.backends_tricore import backend_name
 from tricore_hf.cache_tricore import layer_state_shapes
+from tricore_hf.run_files import RECORD_NAME, check_not_stopped
 
-RECORD_NAME = "run.json"
-CHECKPOINT_NAME = "checkpoint.safetensors"
 Record = dict[str, Any]
 _CHECKOUT = Path(__file__).resolve().parents[2]
 # What can change a result. A study adds to its own records as it goes, and that must not mark the later ones.
@@ -78,12 +77,13 @@ def describe_model(model: PreTrainedModel) -> Record:
     return description
 
 
-def check_not_stopped(run: str | Path) -> None:
-    if Path(run, CHECKPOINT_NAME).exists() and not Path(run, RECORD_NAME).exists():
-        raise FileNotFoundError(f"The run in {run} has not finished. Go on with it: tricore train … --resume.")
+def steps_taken(record: Record) -> int:
+    """A budget of minutes or epochs sets them in the place of the recipe. Version 0.1 had no such budgets."""
+    return record.get("steps") or record["recipe"]["steps"]
 
 
 def read_record(run: str | Path) -> Record:
+    run = os.path.expanduser(run)
     check_not_stopped(run)
     path = Path(run, RECORD_NAME)
     if not path.is_file():

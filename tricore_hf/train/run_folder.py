@@ -9,13 +9,20 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from tricore_hf.cards import write_model_card
-from tricore_hf.train.checkpoint import is_foreign
-from tricore_hf.train.files import STAGING_PREFIX, staging
-from tricore_hf.train.recipe import RunOptions
-from tricore_hf.train.record import CHECKPOINT_NAME, RECORD_NAME, Record, read_record
+from tricore_hf.digest_tricore import folder_digest
+from tricore_hf.publishing_tricore import files_in
+from tricore_hf.run_files import CHECKPOINT_NAME, RECORD_NAME
+from tricore_hf.scores_tricore import CARD_NAME
+from tricore_hf.train.card import render_card
+from tricore_hf.train.checkpoint import is_foreign, read_header
+from tricore_hf.train.earlier_files import EarlierFiles
+from tricore_hf.train.files import STAGING_PREFIX, file_digest, staging
+from tricore_hf.train.recipe import Recipe, RunOptions
+from tricore_hf.train.record import Record, read_record
 
 _LOCK_NAME = f"{STAGING_PREFIX}lock"
+# The record is absent while files are replaced. After a crash, this copy tells the earlier run's from the user's.
+_REPLACED_RECORD_NAME = f"{STAGING_PREFIX}replaced.json"
 
 
 class RunFolder:
@@ -24,18 +31,31 @@ class RunFolder:
     def __init__(self, options: RunOptions) -> None:
         self.path = path = Path(options.output_dir).expanduser()
         self.checkpoint = path / CHECKPOINT_NAME
-        self._found = self._look()
+        self._options, self._found = options, self._look()
         self.record = read_record(path) if (path / RECORD_NAME).exists() else None
         self.is_unfinished = self.checkpoint.exists() and not is_foreign(self.checkpoint)
         if self.is_unfinished or self.record is not None:
             if not (options.overwrite or options.resume):
                 how = "add --resume to go on with it" if self.is_unfinished else "choose another --output_dir"
                 raise FileExistsError(f"{path} already holds a run. Either {how}, or add --overwrite to replace it.")
+            if self.checkpoint.exists() and not self.is_unfinished:
+                raise FileExistsError(f"{self.checkpoint} is not a run's, and training needs that name. Move it away.")
         elif path.exists() and any(not x.name.startswith(".") for x in path.iterdir()):
             raise FileExistsError(f"{path} holds files that are not a run's. Choose an empty or new --output_dir.")
 
     def _look(self) -> list[int | None]:
         return [x.stat().st_mtime_ns if x.exists() else None for x in (self.checkpoint, self.path / RECORD_NAME)]
+
+    def continues(self, recipe: Recipe, data_fingerprint: str) -> bool:
+        """Whether to go on from the checkpoint: when asked to, or when a stopped --overwrite command is repeated."""
+        if not (self.is_unfinished and self._options.overwrite):
+            return self.is_unfinished
+        try:
+            header = read_header(self.checkpoint)
+            recipe.check_continues(Recipe.from_dict(header["recipe"]))
+        except ValueError:  # another run, or a damaged one, and so what --overwrite asks to replace
+            return False
+        return bool(header["data_fingerprint"] == data_fingerprint)
 
     @contextmanager
     def held(self) -> Iterator[None]:
@@ -53,18 +73,26 @@ class RunFolder:
             yield
 
     def publish(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, record: Record) -> None:
-        """Save the finished run, and list its files in the record.
+        """Save the finished run, and put its files and their digests in the record.
 
         A run that it replaces stays whole until every new file is on the disk. The checkpoint goes last, so that
-        --resume can finish the job from any point.
+        --resume can finish the job from any point. Nothing that the user has added or edited is lost.
         """
+        replaced = self.path / _REPLACED_RECORD_NAME
         with staging(self.path, seal=RECORD_NAME) as scratch:
+            if (self.path / RECORD_NAME).exists():
+                shutil.copy2(self.path / RECORD_NAME, scratch / replaced.name)
+                (scratch / replaced.name).replace(replaced)
             model.save_pretrained(scratch)
             tokenizer.save_pretrained(scratch)
-            write_model_card(record, scratch)
-            record["files"] = sorted(file.name for file in scratch.iterdir())
+            record["weights_digest"] = folder_digest(scratch)
+            render_card(record).save(scratch / CARD_NAME)
+            record["files"] = files_in(scratch, "**/*")
+            record["file_digests"] = {name: file_digest(scratch / name) for name in record["files"]}
             (scratch / RECORD_NAME).write_text(json.dumps(record, indent=1) + "\n", encoding="utf-8")
-        for file in self.path.iterdir():
-            if self.record is not None and file.name in self.record["files"] and file.name not in record["files"]:
-                file.unlink()
+            earlier = EarlierFiles(self.path, replaced, record)
+            earlier.keep_users_work(scratch)
+        for name in earlier.stale:
+            (self.path / name).unlink(missing_ok=True)
         self.checkpoint.unlink()
+        replaced.unlink(missing_ok=True)
