@@ -13,6 +13,7 @@ COMMANDS = {
     "train": "train a model on a track or on text",
     "generate": "continue a prompt",
     "evaluate": "score a trained run",
+    "compare": "set runs side by side",
     "inspect": "draw a model's gates on one input",
     "export": "export the decoding step to ONNX",
     "data": "export the tracks as a Parquet dataset",
