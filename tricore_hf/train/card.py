@@ -12,7 +12,7 @@ from typing import Any
 import yaml
 from huggingface_hub import EvalResult, ModelCard, ModelCardData
 
-from tricore_hf.data.corpus.documents import is_hub_name
+from tricore_hf.data.corpus.locations import is_hub_name
 from tricore_hf.data.tasks.task import Task
 from tricore_hf.data.tasks.tracks import TRACKS
 from tricore_hf.data.tokenizers import task_tokenizer
