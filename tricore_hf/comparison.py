@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import os
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from tricore_hf.train.record import Record, read_record, steps_taken
 from tricore_hf.train.sources.tasks import TaskSource
 
 _HEADINGS = {"bits_per_byte": "Bits/byte", "loss": "Nats/token", "accuracy": "Accuracy"}
+_NEARLY_ALL = 0.99  # text is cut at a token, so tokenizers hold out slightly different bytes
 
 
 @dataclass(frozen=True)
@@ -90,10 +92,6 @@ def _groups(runs: Sequence[Run], key: Callable[[Run], Hashable]) -> dict[Hashabl
     return {value: " and ".join(x.name for x in runs if key(x) == value) for value in map(key, runs)}
 
 
-def _held_out_text(run: Run) -> str | None:
-    return (run.record.get("data") or {}).get("held_out_digest")
-
-
 def _held_out_tokens(run: Run) -> Hashable:
     recipe, fingerprint = run.recipe, run.record.get("data_fingerprint", "")
     if recipe.is_text:
@@ -101,19 +99,33 @@ def _held_out_tokens(run: Run) -> Hashable:
     return fingerprint, recipe.tasks()[-1]
 
 
+def _shared(one: Run, other: Run) -> float:
+    """The share of their held-out data that both were scored on, as far as the records show."""
+    if _held_out_tokens(one) == _held_out_tokens(other):
+        return 1.0
+    ours, theirs = one.record.get("data"), other.record.get("data")
+    if not (ours and theirs and ours["held_out_digest"] == theirs["held_out_digest"]):
+        return 0.0
+    firsts, ends = zip(ours["held_out_bytes"], theirs["held_out_bytes"], strict=True)
+    return max(0, min(ends) - max(firsts)) / (max(ends) - min(firsts))
+
+
+def _about_held_out_data(runs: Sequence[Run]) -> Iterator[str]:
+    groups = _groups(runs, lambda run: next(x.name for x in runs if _shared(x, run) >= _NEARLY_ALL))
+    least = min((_shared(*pair) for pair in itertools.combinations(runs, 2)), default=1.0)
+    if len(groups) > 1:
+        is_known = all(x.record.get("data") or not x.recipe.text for x in runs)  # version 0.1 identified only tokens
+        what = "held-out data" if is_known else "held-out data, or at least different tokens"
+        yield f"NOT COMPARABLE: these were scored on different {what}: {'; '.join(groups.values())}."
+    if 0 < least < 1:
+        yield f"Their held-out parts are of one text, and have at least {math.floor(1000 * least) / 10}% in common."
+    if len(groups) > 1 and all(x.recipe.is_text for x in runs):
+        yield "To score each on the same text: tricore evaluate RUN --text FILE"
+
+
 def caveats(runs: Sequence[Run]) -> Iterator[str]:
     """Whatever, apart from the models, may be behind a difference in the table."""
-    is_known = all(_held_out_text(x) or not x.recipe.is_text for x in runs)
-    data = _groups(runs, lambda x: (is_known and _held_out_text(x)) or _held_out_tokens(x))
-    if len(data) > 1 and is_known:
-        yield f"NOT COMPARABLE: these were scored on different held-out data: {'; '.join(data.values())}."
-    elif len(data) > 1:
-        yield (
-            f"NOT COMPARABLE: these were scored on different held-out data, or at least different tokens: "
-            f"{'; '.join(data.values())}."
-        )
-    if len(data) > 1 and all(x.recipe.is_text for x in runs):
-        yield "To score each on the same text: tricore evaluate RUN --text FILE"
+    yield from _about_held_out_data(runs)
     if _in_bytes(runs):
         yield "The tokenizers differ, so scores are in bits a byte, and a token is more text for one run than another."
     if len(contexts := _groups([x for x in runs if x.recipe.is_text], lambda x: x.recipe.context)) > 1:

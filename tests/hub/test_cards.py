@@ -209,3 +209,16 @@ def test_a_users_task_and_architecture_get_a_card_that_runs(tricore, tmp_path, m
     assert variables["output"].shape == (1, 5)
     recipe = parse(Parser(), shlex.split(code_blocks(card, "sh")[1])[2:])[0]
     assert recipe.changed(mixed_precision="no") == Recipe.from_dict(read_record(".")["recipe"])
+
+
+def test_the_card_accounts_for_what_was_read_and_names_no_skipped_file(tricore, tmp_path):
+    (folder := tmp_path / "corpus").mkdir()
+    rows = "".join(json.dumps({"body": x}) + "\n" for x in [*(f"Row {i * i:04}" for i in range(40)), "", None])
+    (folder / "rows.jsonl").write_text(rows)
+    (folder / "secret.txt").write_text("\n")
+    tricore("train", "--text", folder, *TINY, "--steps=1", "--output_dir", tmp_path / "run")
+    card, data = (tmp_path / "run/README.md").read_text("utf-8"), read_record(tmp_path / "run")["data"]
+    assert "- Read: 40 documents of 320 bytes in all, from 1 file, column `body`. Skipped 2 rows" in card
+    assert "Skipped 1 file" in card
+    assert f"{data['training_tokens']} to train on, and {data['held_out_tokens']} held out" in card
+    assert "secret" not in card

@@ -51,6 +51,7 @@ def test_different_tokenizers_are_compared_in_bits_a_byte(tricore, runs):
     printed, record = tricore("compare", "bpe", "text"), read_record("bpe")
     assert printed.splitlines()[0].endswith("Seconds  Bits/byte")
     assert "The tokenizers differ" in printed
+    assert "NOT COMPARABLE" not in printed
     label, curve, validations = plotted("bpe", "text")
     assert (label, validations[-1][1]) == ("Bits a byte", pytest.approx(record["metrics"]["bits_per_byte"]))
     assert curve[-1][1] == pytest.approx(validations[-1][1], rel=0.1)
@@ -63,6 +64,7 @@ def test_what_makes_a_comparison_unfair_is_said(tricore, runs):
     printed = tricore("compare", "text", "other", "text_gpt2", "track")
     assert "NOT COMPARABLE: these were scored on different held-out data" in printed
     assert ": text and text_gpt2; other; track." in printed
+    assert "at least 50.0% in common" in tricore("compare", "text", "other")
     assert "16 for text and text_gpt2; 8 for other" in printed
     assert "The weights in text have changed" in printed
 

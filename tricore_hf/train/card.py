@@ -12,12 +12,13 @@ from typing import Any
 import yaml
 from huggingface_hub import EvalResult, ModelCard, ModelCardData
 
+from tricore_hf.data.corpus.account import counted
 from tricore_hf.data.corpus.locations import is_hub_name
 from tricore_hf.data.tasks.task import Task
 from tricore_hf.data.tasks.tracks import TRACKS
 from tricore_hf.data.tokenizers import task_tokenizer
 from tricore_hf.loss_tricore import IGNORED_LABEL
-from tricore_hf.train.card_text import code_span, counted, train_command, without_paths
+from tricore_hf.train.card_text import code_span, train_command, without_paths
 from tricore_hf.train.presets import options_of
 from tricore_hf.train.recipe import Recipe
 from tricore_hf.train.record import Record, steps_taken

@@ -38,7 +38,3 @@ def code_span(text: str) -> str:
 def train_command(options: Mapping[str, Any]) -> str:
     typed = {name: x if isinstance(x, str) else json.dumps(x, ensure_ascii=False) for name, x in options.items()}
     return " ".join(["tricore train", *(f"--{name}={shlex.quote(x)}" for name, x in typed.items())])
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
