@@ -21,6 +21,7 @@ test: .venv/installed-dev $(OLD_TRANSFORMERS) $(COMMON_TESTS)
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 $(BIN)/python:

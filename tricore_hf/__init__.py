@@ -20,6 +20,8 @@ _HOMES = {
     "export_onnx": "onnx",
     "from_reference": "reference",
     "pretrained_path": "pretrained",
+    "weights_digest": "digest_tricore",
+    **dict.fromkeys(("surprise_scan", "trace_scan", "memory", "PAD", "START", "RESET_TRACE"), "operators"),
 }
 __all__ = list(_HOMES)
 

@@ -1,12 +1,12 @@
 """Train a model on a track or on text."""
 
-import sys
 from collections.abc import Sequence
 from dataclasses import fields
 
 from jsonargparse import ArgumentParser
 
 from tricore_hf.commands.printing import format_metrics
+from tricore_hf.run_files import notify
 from tricore_hf.train.model_recipe import check_are_settings
 from tricore_hf.train.presets import make_recipe, overridden
 from tricore_hf.train.protocols import Settings
@@ -52,7 +52,7 @@ def main(parser: ArgumentParser, arguments: Sequence[str]) -> None:
 
     if hub.push_to_hub is not None:
         check_can_push(hub.push_to_hub)
-    record = train(recipe, options, say=lambda message: print(message, file=sys.stderr))
+    record = train(recipe, options, say=notify)
     # Resuming a finished run has set up no processes, and on CPUs they know their rank only when told to.
     if not PartialState(cpu=pick_device(options.device).type == "cpu").is_main_process:
         return

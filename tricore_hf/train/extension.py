@@ -38,6 +38,11 @@ def checkpoint_to_extend(recipe: Recipe, stored: Recipe, folder: RunFolder) -> P
     return path
 
 
+def check_branch_point_is_ours(folder: Path) -> None:
+    if (path := folder / BRANCH_POINT_NAME).exists() and is_foreign(path):
+        raise FileExistsError(f"{path} is not a run's, and the hold schedule needs that name. Move it away.")
+
+
 def remove_branch_point(folder: Path) -> None:
     """For a run that replaces one on the hold schedule."""
     if (path := folder / BRANCH_POINT_NAME).exists() and not is_foreign(path):

@@ -12,7 +12,13 @@ import torch
 from tricore_hf.data.corpus.locations import absolute
 from tricore_hf.devices import pick_device
 from tricore_hf.train.checkpoint import load_checkpoint, read_header, save_checkpoint
-from tricore_hf.train.extension import BRANCH_POINT_NAME, checkpoint_to_extend, is_extension, remove_branch_point
+from tricore_hf.train.extension import (
+    BRANCH_POINT_NAME,
+    check_branch_point_is_ours,
+    checkpoint_to_extend,
+    is_extension,
+    remove_branch_point,
+)
 from tricore_hf.train.hardware import with_precision
 from tricore_hf.train.interrupts import Interrupted, deferred_signals
 from tricore_hf.train.loop import Training
@@ -47,8 +53,12 @@ def train(recipe: Recipe, options: RunOptions, say: Callable[[str], None] = lamb
             return folder.record
         else:
             raise ValueError(f"Cannot resume: the data has changed since the run in {folder.path} finished.")
+    if recipe.schedule == "hold":
+        check_branch_point_is_ours(folder.path)
     training = Training(recipe, options.trackers, str(folder.path / "logs"), options.device)
     accelerator, fingerprint = training.accelerator, training.source.fingerprint
+    if options.overwrite and folder.continues(training.recipe, fingerprint):
+        start = folder.checkpoint
     if accelerator.is_main_process:
         say(_introduction(training))
     accelerator.wait_for_everyone()  # all have looked at the folder before one writes to it
@@ -56,6 +66,8 @@ def train(recipe: Recipe, options: RunOptions, say: Callable[[str], None] = lamb
         with deferred_signals() as signals:
             if start is not None:
                 training.restore(load_checkpoint(start, training.stepper, fingerprint))
+                if accelerator.is_main_process:
+                    say(f"Going on from step {training.progress.step:,}.")
             if start != folder.checkpoint:  # marks the folder as this run's, and finds a full disk at once
                 save_checkpoint(folder.checkpoint, training.stepper, training.progress, fingerprint)
             accelerator.init_trackers("tricore", {name: str(x) for name, x in training.recipe.options().items()})
@@ -132,6 +144,6 @@ def _train_with_checkpoints(training: Training, folder: RunFolder, options: RunO
             should_pause()  # a signal may have arrived during the save
             if stop_signal:
                 accelerator.end_training()
-                how = "with --resume in place of --overwrite" if options.overwrite else "with --resume"
+                how = "again" if options.overwrite or options.resume else "with --resume"
                 message = f"Stopped and saved at step {progress.step}. To go on, run the same command {how}."
                 raise Interrupted(message, stop_signal)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from typing import Any
 
 import torch
 from accelerate import Accelerator
@@ -36,6 +35,10 @@ def _uses_cuda_graph(recipe: Recipe, accelerator: Accelerator, tokens: int) -> b
     return possible and small if recipe.cuda_graph is None else recipe.cuda_graph
 
 
+def _cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    return functional.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())
+
+
 class Stepper:
     """Prepares a model and its optimizer, and takes steps on batches of `tokens` tokens."""
 
@@ -49,7 +52,6 @@ class Stepper:
         if recipe.compile:  # the blocks share one compilation, where the whole model would take minutes
             for block in blocks_of(model):
                 block.compile(dynamic=False)
-        model.loss_type = "ForCausalLM"  # Transformers cannot tell from a name such as GPT2LMHeadModel
         model.train()
         self.model = (
             sharded(model, accelerator) if accelerator.distributed_type == "FSDP" else accelerator.prepare(model)
@@ -58,9 +60,13 @@ class Stepper:
         self.muon_precision = str(muon_dtype).removeprefix("torch.") if recipe.optimizer == "muon" else None
         self.optimizer = build_optimizer(model, recipe, self.graphed, muon_dtype)
         self.scaler = torch.amp.GradScaler(accelerator.device.type, enabled=recipe.mixed_precision == "fp16")
-        self._settings: dict[str, Any] = {"use_cache": False}
-        if model.config.model_type == "tricore" and not next_token_weight:
-            self._settings["logits_to_keep"] = 1  # the labels are then scored without holding all the logits
+        # TriCore computes its own loss, without holding all the logits.
+        self._has_own_loss = model.config.model_type == "tricore" and not next_token_weight
+        self._cross_entropy = _cross_entropy
+        if recipe.compile and accelerator.device.type == "cuda":  # or the logits are copied to fp32 and read five times
+            self._cross_entropy = torch.compile(_cross_entropy, dynamic=False)
+            if self._has_own_loss:
+                model.loss_function = torch.compile(model.loss_function, dynamic=False)
         self._update: Callable[..., Sequence[Tensor]] = self._run
         self._graphed_shape: torch.Size | None = None
 
@@ -79,12 +85,15 @@ class Stepper:
 
     def _loss(self, ids: Tensor, targets: Tensor, position_ids: Tensor | None = None) -> Tensor:
         dtype = _DTYPES.get(self.recipe.mixed_precision or "no")
+        inputs = {"use_cache": False} | ({} if position_ids is None else {"position_ids": position_ids})
         with torch.autocast(ids.device.type, dtype, enabled=dtype is not None):
-            output = self.model(ids, position_ids=position_ids, labels=ids, shift_labels=targets, **self._settings)
-        if not self.next_token_weight:
-            return output.loss
-        next_token_loss = functional.cross_entropy(output.logits.flatten(0, 1).float(), shifted(ids).flatten())
-        return output.loss + self.next_token_weight * next_token_loss
+            if self._has_own_loss:
+                return self.model(ids, **inputs, shift_labels=targets, logits_to_keep=1).loss
+            logits = self.model(ids, **inputs).logits
+        loss = self._cross_entropy(logits, targets)
+        if self.next_token_weight:
+            loss = loss + self.next_token_weight * self._cross_entropy(logits, shifted(ids))
+        return loss
 
     def _run(self, *batch: Tensor) -> tuple[Tensor]:
         accelerator, parts = self.accelerator, self.recipe.gradient_accumulation_steps
