@@ -38,9 +38,11 @@ class Run:
 
     @cached_property
     def vocabulary(self) -> str:
-        """What decides the meaning of a token. A pad or a chat template does not."""
-        path = self.folder / "tokenizer.json"
-        return json.dumps(json.loads(path.read_bytes())["model"], sort_keys=True) if path.is_file() else self.name
+        """What decides how text is cut into tokens. A pad or a chat template does not."""
+        if not (path := self.folder / "tokenizer.json").is_file():
+            return self.name
+        model = json.loads(path.read_bytes())["model"]
+        return json.dumps(model.get("merges", model["vocab"]), sort_keys=True)
 
     @cached_property
     def tokens(self) -> Sequence[int]:

@@ -148,8 +148,9 @@ def _check_whole(path: Path) -> None:
 def _scores_as_recorded(model: PreTrainedModel, record: Record) -> bool:
     """A run of version 0.1 has no digest, so the only way to tie its scores to its weights is to score them again."""
     notify("This run has no digest of its weights, so they are scored again to check its card.")
+    recipe = Recipe.from_dict(record["recipe"])
     try:
-        source = load_source(Recipe.from_dict(record["recipe"]))
+        source = load_source(recipe.changed(tokenizer=recipe.tokenizer and model.name_or_path))
         if source.fingerprint != record.get("data_fingerprint", ""):
             raise ValueError("the data has changed.")
         metrics = source.evaluate(partial(predict, model, None), final=True)

@@ -26,6 +26,8 @@ def twin_recipe(run: Run) -> Recipe:
         raise ValueError(f"{run.name} is a GPT-2 already. Name the run that needs a --twin first.")
     if recipe.init_from is not None:
         raise ValueError(f"{run.name} was fine-tuned, so a GPT-2 from scratch would be no twin. Leave out --twin.")
+    if recipe.tokenizer and os.path.isabs(recipe.tokenizer) and not os.path.exists(recipe.tokenizer):
+        recipe = replace(recipe, tokenizer=str(run.folder))  # which holds a copy
     source = load_source(recipe)
     if source.fingerprint != run.record["data_fingerprint"]:
         raise ValueError(f"The data of {run.name} has changed since it was trained, so its twin would read other data.")

@@ -55,6 +55,8 @@ def test_different_tokenizers_are_compared_in_bits_a_byte(tricore, runs):
     label, curve, validations = plotted("bpe", "text")
     assert (label, validations[-1][1]) == ("Bits a byte", pytest.approx(record["metrics"]["bits_per_byte"]))
     assert curve[-1][1] == pytest.approx(validations[-1][1], rel=0.1)
+    shutil.rmtree("words")
+    assert "The tokenizers differ" not in tricore("compare", "bpe", "--twin")
 
 
 def test_what_makes_a_comparison_unfair_is_said(tricore, runs):

@@ -42,7 +42,7 @@ def _logits_in_pieces(model: nn.Module, inputs: Batch, size: int, uses_cache: bo
         stop = min(start + size, length)
         piece = {name: x[:, start if cache else 0 : stop].contiguous() for name, x in inputs.items()}
         output = model(**piece, **cache, use_cache=uses_cache and length > size, logits_to_keep=stop - start)
-        cache = next(({name: output[name]} for name in _CACHE_NAMES if uses_cache and name in output), {})
+        cache = {name: value for name, value in output.items() if uses_cache and name in _CACHE_NAMES}
         yield slice(start, stop), output.logits[:, start - stop :]
 
 
