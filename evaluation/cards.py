@@ -1,44 +1,56 @@
-"""Generates the cards of the project's own recipes from the records of real runs."""
+"""Writes the cards of the recipes that a user would start from, and their index, from the records of real runs."""
 
 from collections.abc import Iterator
 from pathlib import Path
 
-from evaluation.hard_tasks.report import runs_by_name
-from evaluation.language.results import comparisons
-from evaluation.records import RESULTS, ROOT, Row, read_rows
-from evaluation.study.results import Results
+from evaluation.command import run_command
+from evaluation.equal_state.report import read_tasks
+from evaluation.hard_tasks.report import read_experiments
+from evaluation.language.definition import PEERS
+from evaluation.language.report import read_comparisons
+from evaluation.pages import table, write_page
+from evaluation.records import RESULTS, ROOT, Row
+from evaluation.study.tracks_report import read_tracks
 from tricore_hf.cards import model_card
-from tricore_hf.commands.parser import run_command
+
+CARDS = {
+    "nanogpt_cpu": "The `text_cpu` recipe on Tiny Shakespeare",
+    "books": "The same model on 5M bytes of books",
+    "mutation": "Variables that are overwritten: the model of `make demo`",
+    "four_hop": "Chains of four facts, followed in one layer",
+    "no_roles_mutation": "The mutation task without token roles",
+    "mqar": "Multi-query associative recall",
+}
 
 
-def _runs(records: Path) -> Iterator[tuple[str, Row, Row | None]]:
-    """Each card's name, its run and its baseline."""
-    study = Results(records)
-    for track in study.tracks:
-        if runs := study.runs(track, "default"):
-            yield track, runs[0], next(iter(study.runs(track, "gpt2")), None)
-    text = {row["recipe"]["model"]["architecture"]: row for row in read_rows(records / "text.jsonl")}
-    if "tricore" in text:
-        yield "text", text["tricore"], text.get("gpt2")
-    for comparison in comparisons(records):
-        if (runs := comparison.runs("tricore")) and not runs[0]["smoke"]:
-            name = comparison.first["setting"] + ("_reduced" if comparison.is_reduced else "")
-            yield name, runs[0], next(iter(comparison.runs("gpt2")), None)
-    for name, runs in runs_by_name(records).items():
-        yield name, runs[0], None
+def _runs(records: Path) -> Iterator[tuple[str, list[Row], list[Row]]]:
+    """Each possible card's name, TriCore's runs, and the first seed of each baseline. Of one name, the last counts."""
+    for x in read_comparisons(records):
+        yield x.setup["setting"], x.runs("tricore"), [row for peer in PEERS for row in x.runs(peer)[:1]]
+    for name, x in read_experiments(records).items():
+        yield name.removesuffix("_64"), x.runs("tricore"), []
+    peers = {name: x.runs("gated_deltanet")[:1] + x.runs("mamba2")[:1] for name, x in read_tasks(records).items()}
+    for name, x in read_tracks(records).items():
+        yield name, x.runs("default"), x.runs("gpt2")[:1] + peers.get(name, [])
+    if mqar := read_tasks(records).get("mqar"):
+        yield "mqar", mqar.runs("tricore"), peers["mqar"]
 
 
 def main(records: Path = RESULTS, output_dir: Path = ROOT / "model_cards") -> None:
-    """Write a card for each recipe that the records hold a run of.
+    """Write each card that the records hold a run for.
 
     Args:
         records: The folder that holds the studies' records.
         output_dir: The folder for the cards.
     """
-    for name, run, baseline in _runs(records):
-        model_card(run, baseline, has_weights=False, name=name).save(path := output_dir / f"{name}.md")
-        print(f"Wrote {path}")
+    found = {name: (runs[0], baselines) for name, runs, baselines in _runs(records) if runs and name in CARDS}
+    output_dir.mkdir(parents=True, exist_ok=True)
+    for name, (run, baselines) in found.items():
+        model_card(run, baselines, has_weights=False, name=name).save(output_dir / f"{name}.md")
+    rows = [[f"[{name}]({name}.md)", about] for name, about in CARDS.items() if name in found]
+    write_page(output_dir / "README.md", [], "cards.md", cards=table(["Card", "Model"], rows))
+    print(f"Wrote the cards in {output_dir}")
 
 
 if __name__ == "__main__":
-    run_command("python -m evaluation.cards", main)
+    run_command("cards", main)

@@ -7,9 +7,9 @@ from typing import Any
 import psutil
 import torch
 
-from evaluation.markdown import table
+from evaluation.command import run_command
+from evaluation.pages import table
 from tricore_hf import TriCoreConfig, TriCoreForCausalLM, TriCoreStream
-from tricore_hf.commands.parser import run_command
 from tricore_hf.decoding import flatten
 from tricore_hf.train.record import hardware
 
@@ -65,4 +65,4 @@ def main(tokens: int = 10_000_000, seed: int = 0) -> None:
 
 
 if __name__ == "__main__":
-    run_command("python -m evaluation.long_stream", main)
+    run_command("long_stream", main)

@@ -1,17 +1,24 @@
-"""Measurements on disk: one JSON object per line."""
+"""The store: measurements on disk, as one JSON object a line."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
 from filelock import FileLock
 
 from tricore_hf.train.files import staging
+from tricore_hf.train.record import commit, hardware, versions
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "evaluation" / "results"
 DOCS = ROOT / "docs"
 Row = dict[str, Any]
+
+
+def provenance(device: torch.device, *more_packages: str) -> Row:
+    return {"commit": commit(), "hardware": hardware(device), "versions": versions(*more_packages)}
 
 
 def read_rows(path: Path) -> list[Row]:
@@ -25,13 +32,9 @@ def write_rows(path: Path, rows: list[Row]) -> None:
         (scratch / path.name).write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
 
 
-def add_row(path: Path, row: Row) -> None:
-    """Safe while other processes add theirs."""
+def add_rows(path: Path, rows: list[Row], identity: Callable[[Row], object]) -> None:
+    """They replace the stored rows of the same identity. Safe while other processes add theirs."""
     path.parent.mkdir(parents=True, exist_ok=True)
+    replaced = list(map(identity, rows))
     with FileLock(path.with_name(f".{path.name}.lock")):
-        write_rows(path, [*read_rows(path), row])
-
-
-def thinned(history: list[Row]) -> list[Row]:
-    """About ten of a run's reports, evenly spaced."""
-    return history[:: max(1, len(history) // 10)]
+        write_rows(path, [row for row in read_rows(path) if identity(row) not in replaced] + rows)

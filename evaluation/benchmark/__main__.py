@@ -1,15 +1,16 @@
 """Times TriCore beside its peers on this machine's device, and draws the results."""
 
 import re
+from operator import itemgetter
 from pathlib import Path
 
+from evaluation.benchmark import report
 from evaluation.benchmark.cases import CASES
-from evaluation.benchmark.report import write_report
 from evaluation.benchmark.runner import measure
-from evaluation.markdown import duration
-from evaluation.records import DOCS, RESULTS, read_rows, write_rows
+from evaluation.command import run_command
+from evaluation.pages import duration
+from evaluation.records import DOCS, RESULTS, add_rows
 from evaluation.timing import default_device
-from tricore_hf.commands.parser import run_command
 
 
 def main(output_dir: Path | None = None, only: str = "", budget: float = 2.0, redraw: bool = False) -> None:
@@ -28,10 +29,11 @@ def main(output_dir: Path | None = None, only: str = "", budget: float = 2.0, re
         raise ValueError(f"No case matches {only!r}. The cases are: {'; '.join(x.name for x in CASES[device.type])}.")
     for case in () if redraw else cases:
         rows = measure(case, device, budget)
-        write_rows(path, [row for row in read_rows(path) if row["case"] != case.name] + rows)
+        add_rows(path, rows, itemgetter("case"))
         print(case.name, *(f"{row['contender']} {duration(row['median'])}" for row in rows), sep="\n    ", flush=True)
-    print(f"Wrote {write_report(records, output_dir or DOCS)}")
+    report.write(records, page := (DOCS if records.resolve() == RESULTS else records) / "performance.md")
+    print(f"Wrote {page}")
 
 
 if __name__ == "__main__":
-    run_command("python -m evaluation.benchmark", main)
+    run_command("benchmark", main)

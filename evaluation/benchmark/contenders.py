@@ -1,22 +1,21 @@
 """Builds the calls that are timed. Each function returns {contender: call} for one interface at one shape."""
 
-import itertools
 import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import torch
-from accelerate import Accelerator
-from accelerate.state import AcceleratorState
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers import AutoModelForCausalLM
 
+from evaluation.runner import next_step
 from evaluation.study.decode_profile import VOCAB_SIZE, PreallocatedCache, profile_gpt2, profile_tricore
 from evaluation.timing import Call
 from tricore_hf import TriCoreForCausalLM, TriCoreStream, export_onnx
@@ -24,8 +23,10 @@ from tricore_hf.backends_tricore import operators_for
 from tricore_hf.data.tokenizers import byte_tokenizer
 from tricore_hf.inputs_tricore import CACHE_NAME
 from tricore_hf.ops_tricore import unit
+from tricore_hf.train.hardware import start_accelerator
 from tricore_hf.train.loop import Training
 from tricore_hf.train.models import build_config
+from tricore_hf.train.presets import load_recipe
 from tricore_hf.train.recipe import Recipe
 from tricore_hf.train.step import Stepper
 
@@ -56,56 +57,54 @@ class Reference(nn.Module):
         super().__init__()
         self.lm = tricore.TriCoreLM(vocab_size, width, layers, d_fast=width // 4, **settings)
 
-    def forward(self, ids: Tensor, shift_labels: Tensor | None = None, **_: Any) -> Any:
-        logits = self.lm(ids)[0]
-        if shift_labels is None:
-            return logits
-        return SimpleNamespace(loss=functional.cross_entropy(logits.flatten(0, 1), shift_labels.flatten()))
+    def forward(self, ids: Tensor, **_: Any) -> SimpleNamespace:
+        return SimpleNamespace(logits=self.lm(ids)[0])
 
 
 def _recipe_and_model(name: str, shape: Shape) -> tuple[Recipe, nn.Module]:
-    """A contender's name is an architecture, then any of `compiled` and `max_loops=0`."""
+    """A contender's name is an architecture, then any of `compiled`, `max_loops=0` and `text block`."""
     architecture, *options = name.split(", ")
-    model = {"hidden_size": shape.width, "num_hidden_layers": shape.layers, "num_heads": shape.heads}
-    recipe = Recipe(text="random tokens", compile="compiled" in options).changed(model)
+    recipe = Recipe.for_track("source_code", architecture.replace("reference", "tricore"))  # the plain block, and AdamW
+    if "text block" in options:
+        recipe = replace(recipe, model=load_recipe("text_pretrain").model)
+    layers = shape.layers * (2 if architecture == "mamba2" else 1)  # its layer has half the parameters of the others'
+    model = {"hidden_size": shape.width, "num_hidden_layers": layers, "num_heads": shape.heads}
+    recipe = recipe.changed(
+        model | ({"max_loops": 0} if "max_loops=0" in options else {}), compile="compiled" in options
+    )
     if architecture == "reference":
         return recipe.changed(cuda_graph=False), Reference(VOCAB_SIZE, shape.width, shape.layers)
-    recipe = recipe.changed({"architecture": architecture, "max_loops": 0 if "max_loops=0" in options else 2})
-    if architecture == "mamba2":  # its layer has half the parameters of the others'
-        recipe = recipe.changed({"num_hidden_layers": 2 * shape.layers})
     return recipe, AutoModelForCausalLM.from_config(build_config(recipe.model, shape.length, vocab_size=VOCAB_SIZE))
 
 
-def _fresh_accelerator(precision: str) -> Accelerator:
-    AcceleratorState._reset_state()  # it would remember the last case's precision
-    return Accelerator(mixed_precision=precision)
-
-
 def training_step(shape: Shape, names: Sequence[str], device: torch.device, precision: str = "no") -> Calls:
-    accelerator = _fresh_accelerator(precision)
     ids, targets = torch.randint(VOCAB_SIZE, (2, shape.batch, shape.length), device=device)
     calls: Calls = {}
     for name in names:
         recipe, model = _recipe_and_model(name, shape)
-        stepper = Stepper(model, recipe, accelerator, ids.numel(), next_token_weight=0.0)
+        accelerator = start_accelerator(recipe, device.type, (), None)
+        stepper = Stepper(model, recipe.changed(mixed_precision=precision), accelerator, ids.numel(), 0.0)
         calls[name] = partial(stepper, {"input_ids": ids, "targets": targets}, 1e-4)
     return calls
 
 
 def mutation_step(device: torch.device) -> Calls:
     """Each on fresh batches of the track, whose making is timed with the step."""
-    accelerator = _fresh_accelerator("no")
-    recipes = {name: Recipe.for_track("mutation", name).changed(steps=10**6) for name in ("tricore", "gpt2")}
-    ours, gpt2 = (Training(recipe) for recipe in recipes.values())
+    ours, gpt2 = (Training(Recipe.for_track("mutation", name).changed(steps=10**6)) for name in ("tricore", "gpt2"))
     reference = Reference(64, 64, separator_token=59, syntax_tokens=(0,), reset_trace_tokens=(0,))
-    stepper = Stepper(reference, ours.recipe.changed(cuda_graph=False), accelerator, 0, next_token_weight=0.0)
+    stepper = Stepper(reference, ours.recipe.changed(cuda_graph=False), ours.accelerator, 0, next_token_weight=0.0)
     batch = ours.source.batch(0, slice(None), device)
+    return {"tricore": next_step(ours), "reference": partial(stepper, batch, 1e-4), "gpt2": next_step(gpt2)}
 
-    def counting(step: Any) -> Call:
-        steps = itertools.count()
-        return lambda: step(next(steps))
 
-    return {"tricore": counting(ours.step), "reference": partial(stepper, batch, 1e-4), "gpt2": counting(gpt2.step)}
+def text_recipe_step(device: torch.device) -> Calls:
+    """The two shipped recipes on random letters, each in the precision that `tricore train` chooses here."""
+    with tempfile.TemporaryDirectory() as folder:
+        (text := Path(folder, "letters.txt")).write_bytes(bytes(torch.randint(97, 123, (2**18,)).tolist()))
+        trainings = [Training(load_recipe(name, text=str(text))) for name in ("text_cpu", "text_cpu_gpt2")]
+    return {
+        x.recipe.model.architecture + ", bf16" * (x.recipe.mixed_precision == "bf16"): next_step(x) for x in trainings
+    }
 
 
 def prefill(shape: Shape, names: Sequence[str], device: torch.device) -> Calls:

@@ -5,11 +5,10 @@ import gc
 import torch
 
 from evaluation.benchmark.cases import Case
-from evaluation.records import Row
+from evaluation.records import Row, provenance
 from evaluation.timing import peak_bytes, time_together
 from tricore_hf.backends_tricore import backend_name
 from tricore_hf.cuda_graph import CudaGraphed
-from tricore_hf.train.record import hardware, versions
 
 
 def measure(case: Case, device: torch.device, budget: float) -> list[Row]:
@@ -29,8 +28,7 @@ def measure(case: Case, device: torch.device, budget: float) -> list[Row]:
             **{key: value / (1 if key == "first_call" else case.tokens_per_call) for key, value in seconds.items()},
             "peak_bytes": None if case.is_command else peak_bytes(calls[name], device),
             "backend": backend_name(device),
-            "hardware": hardware(device),
-            "versions": versions("bedrock-tricore", "fla-core"),
+            **provenance(device, "bedrock-tricore", "fla-core"),
         }
         for name, seconds in timings.items()
     ]

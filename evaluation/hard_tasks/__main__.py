@@ -1,31 +1,25 @@
 """Trains the recipes for MQAR, for the tracks without roles and for sixteen hops, and draws the results."""
 
 from pathlib import Path
+from typing import Any
 
-from evaluation.hard_tasks.experiments import experiments
-from evaluation.hard_tasks.runner import run_experiment
-from evaluation.report import write_report
-from tricore_hf.commands.parser import run_command
+from evaluation import report
+from evaluation.command import check_names, run_command
+from evaluation.hard_tasks.definition import EXPERIMENTS, STUDY
+from evaluation.runner import Runner
 
 
-def main(
-    output_dir: Path = Path("runs/hard_tasks"), only: list[str] | None = None, seeds: list[int] | None = None
-) -> None:
+def main(output_dir: Path = Path("runs/hard_tasks"), only: list[str] | None = None, **options: Any) -> None:
     """Run the experiments. Runs that the records already hold are skipped.
 
     Args:
-        output_dir: The folder for the records and the report.
+        output_dir: The folder for the records and the pages.
         only: Only these experiments, as in `--only [no_roles_infix,mqar_64]`.
-        seeds: These seeds, in place of each experiment's own.
     """
-    known = experiments()
-    if unknown := set(only or ()) - set(known):
-        raise ValueError(f"There is no experiment {unknown.pop()!r}. The experiments are {', '.join(known)}.")
-    for name in only or known:
-        recipe, own_seeds = known[name]
-        run_experiment(output_dir / "hard_tasks.jsonl", name, recipe, seeds or own_seeds)
-    print(f"Wrote {write_report(output_dir)}")
+    check_names("experiment", only, EXPERIMENTS)
+    Runner(STUDY, [{"name": name} for name in only or EXPERIMENTS], output_dir, **options).train()
+    report.main(output_dir)
 
 
 if __name__ == "__main__":
-    run_command("python -m evaluation.hard_tasks", main)
+    run_command("hard_tasks", main)

@@ -5,7 +5,7 @@ from statistics import fmean
 import torch
 from torch.nn import functional
 
-from tricore_hf.commands.parser import run_command
+from evaluation.command import run_command
 from tricore_hf.data.tasks.mqar import Mqar
 from tricore_hf.loss_tricore import IGNORED_LABEL
 from tricore_hf.ops_tricore import TORCH_OPERATORS
@@ -48,4 +48,4 @@ def main(head_dim: int = 64) -> None:
 
 
 if __name__ == "__main__":
-    run_command("python -m evaluation.hard_tasks.ideal_memory", main)
+    run_command("hard_tasks.ideal_memory", main)

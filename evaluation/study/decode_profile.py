@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 from transformers import Cache, GPT2Config, GPT2LMHeadModel
 
-from evaluation.records import Row
+from evaluation.records import Row, provenance
 from evaluation.timing import Call, time_together
 from tricore_hf import TriCoreConfig, TriCoreForCausalLM, TriCoreStream
 from tricore_hf.inputs_tricore import CACHE_NAME
-from tricore_hf.train.record import hardware, versions
 
 CONTEXTS = (128, 512, 2048, *(2**power for power in range(13, 21)))
 VOCAB_SIZE = 256
@@ -71,6 +70,5 @@ def measure(device: torch.device, contexts: tuple[int, ...], budget: float) -> l
         }
         sizes = {"tricore": reader.cache.nbytes, "stream": stream.cache.nbytes, "gpt2": keys_and_values.buffer.nbytes}
         for name, seconds in time_together(calls, device, budget, warm_up=5).items():
-            where = {"hardware": hardware(device), "versions": versions()}
-            rows.append({"model": name, "context": context, "bytes": sizes[name], **seconds, **where})
+            rows.append({"model": name, "context": context, "bytes": sizes[name], **seconds, **provenance(device)})
     return rows

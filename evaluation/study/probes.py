@@ -7,17 +7,33 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from evaluation.records import Row
 from tricore_hf import TriCoreForCausalLM, TriCoreStream
 from tricore_hf.data.tasks.programs import Infix, Mutation
 from tricore_hf.data.tasks.task import END, Task, answers_of, stream_seed
 from tricore_hf.loss_tricore import IGNORED_LABEL
 from tricore_hf.metrics.formulas import query_accuracy
+from tricore_hf.train.loop import Training
 from tricore_hf.train.sources.base import Metrics, Predict
 from tricore_hf.train.sources.tasks import score_samples
 
 RECALL_LENGTHS = (120, 200, 320, 520, 1100, 4096, 16384, 65536, 262144, 1048576)
 RECALL_PROGRAMS = 64
 _WORDS = 5  # in each statement of the mutation task
+
+
+def train_and_probe(training: Training, arm: str, longest_recall: int) -> Row:
+    row, recipe = training.run(), training.recipe
+    if recipe.is_text:
+        return row
+    model, task = training.model.eval(), recipe.tasks()[-1]
+    row["metrics"] |= gate_statistics(model, task)
+    if arm == "default":
+        row["metrics"]["reference_samples_accuracy"] = accuracy_on_reference_samples(training.predict, recipe.track)
+    if isinstance(task, Mutation) and arm in ("default", "reference"):
+        row["recall_by_length"] = recall_by_length(model, task, tuple(x for x in RECALL_LENGTHS if x <= longest_recall))
+        row["recall_by_facts"] = recall_by_facts(training.predict, task)
+    return row
 
 
 @torch.no_grad()
@@ -67,7 +83,7 @@ def recall_by_facts(predict: Predict, task: Mutation) -> list[Metrics]:
     return rows
 
 
-def accuracy_on_reference_samples(predict: Predict, track: str) -> float | None:
+def accuracy_on_reference_samples(predict: Predict, track: str | None) -> float | None:
     """Accuracy on 512 samples from bedrock-tricore's own generator, if it has one for this track."""
     import tricore
 

@@ -5,13 +5,15 @@ from functools import partial
 import pytest
 import torch
 
+from evaluation.benchmark import __main__ as benchmark
 from evaluation.benchmark import contenders
-from evaluation.benchmark.cases import Case
-from evaluation.benchmark.report import comparisons, write_report
+from evaluation.benchmark.cases import CASES, Case
+from evaluation.benchmark.report import races
 from evaluation.benchmark.runner import measure
-from evaluation.records import DOCS, RESULTS
+from evaluation.records import RESULTS, read_rows, write_rows
 from evaluation.study.decode_profile import PreallocatedCache, profile_gpt2
 from evaluation.timing import default_device
+from tricore_hf.train.record import commit
 
 NAMES = ["tricore", "reference", "gpt2", "mamba2"]
 TINY = contenders.Shape(2, 5, width=64)
@@ -20,7 +22,7 @@ TINY = contenders.Shape(2, 5, width=64)
 @pytest.mark.parametrize("build", [contenders.training_step, contenders.prefill])
 def test_every_contender_gets_a_row(build):
     pytest.importorskip("tricore")
-    rows = measure(Case("any", "tiny", partial(build, TINY, NAMES)), default_device(), budget=0)
+    rows = measure(Case("any", partial(build, TINY, NAMES)), default_device(), budget=0)
     assert [row["contender"] for row in rows] == NAMES
     assert all(0 < row["p20"] <= row["median"] <= row["p80"] for row in rows)
 
@@ -43,12 +45,27 @@ def test_gpt2s_preallocated_cache_gives_its_own_tokens():
         torch.testing.assert_close(model.generate(ids, **settings, **cache.rewound()).logits, expected)
 
 
-def test_a_ratio_uses_the_peers_faster_form():
-    case = Case("any", "shape", dict)
-    medians = {"tricore": 2, "gpt2": 8, "gpt2, compiled": 6}
-    rows = [{"case": case.name, "contender": name, "median": x} for name, x in medians.items()]
-    assert [(x.peer, x.ratio) for x in comparisons([case], rows)] == [("gpt2", 3)]
+def test_the_fastest_form_of_the_fastest_baseline_comes_first():
+    medians = {"tricore": 2, "reference": 20, "gpt2": 8, "gpt2, compiled": 6}
+    rows = [{"case": CASES["cpu"][0].name, "contender": name, "median": x} for name, x in medians.items()]
+    (race,) = races("cpu", rows)
+    assert [(peer, race.ratio(peer)) for peer in race.peers] == [("gpt2", 3), ("reference", 10)]
 
 
-def test_the_committed_page_is_what_the_committed_rows_give(tmp_path):
-    assert write_report(RESULTS, tmp_path).read_text() == (DOCS / "performance.md").read_text()
+def test_the_blocks_are_those_that_the_cases_name():
+    plain, text = (contenders._recipe_and_model(x, TINY)[1].config for x in ("tricore", "tricore, text block"))
+    assert (plain.max_loops, plain.lookback, plain.gated_mlp, plain.tie_word_embeddings) == (2, False, False, False)
+    assert (text.max_loops, text.lookback, text.gated_mlp, text.hidden_size) == (0, True, True, TINY.width)
+
+
+def test_a_case_replaces_only_its_own_rows(tmp_path, monkeypatch):
+    kind = default_device().type
+    name, path = CASES[kind][0].name, tmp_path / f"benchmark-{kind}.jsonl"
+    others = [row for row in read_rows(RESULTS / path.name) if row["case"] != name]
+    write_rows(path, [others[0] | {"case": name}, *others])
+    monkeypatch.setitem(CASES, kind, [Case(name, partial(contenders.prefill, TINY, ["tricore", "gpt2"]))])
+    benchmark.main(tmp_path, only=name[-10:], budget=0)
+    *kept, ours, theirs = read_rows(path)
+    assert kept == others
+    assert (ours["contender"], theirs["contender"], ours["commit"]) == ("tricore", "gpt2", commit())
+    assert f"**{theirs['median'] / ours['median']:.2f}×**" in (tmp_path / "performance.md").read_text()

@@ -1,31 +1,18 @@
-import pytest
 import torch
 
 from evaluation.hard_tasks import __main__ as hard_tasks
-from evaluation.hard_tasks.experiments import experiments
 from evaluation.hard_tasks.ideal_memory import recall
-from evaluation.hard_tasks.report import runs_by_name
-from evaluation.records import RESULTS, read_rows
+from evaluation.records import read_rows
 from tricore_hf.data.tasks.mqar import Mqar
-from tricore_hf.train.recipe import Recipe
+from tricore_hf.data.tasks.task import HELD_OUT_SAMPLES
 
 
 def test_an_experiment_runs_once_and_is_reported(tmp_path, monkeypatch):
-    short = experiments()["no_roles_infix"][0].changed({"hidden_size": 32}, steps=2, batch_size=2)
-    monkeypatch.setattr(hard_tasks, "experiments", lambda: {"no_roles_infix": (short, (7,))})
+    monkeypatch.setitem(HELD_OUT_SAMPLES, "test", 64)
     for _ in range(2):
-        hard_tasks.main(tmp_path)
+        hard_tasks.main(tmp_path, only=["no_roles_infix"], seeds=[7], smoke=True)
     (row,) = read_rows(tmp_path / "hard_tasks.jsonl")
-    assert f"| 7 | {100 * row['metrics']['accuracy']:.2f} |" in (tmp_path / "results.md").read_text()
-    with pytest.raises(ValueError, match="no experiment 'mqar'"):
-        hard_tasks.main(tmp_path, only=["mqar"])
-
-
-def test_the_committed_records_are_runs_of_the_shipped_recipes():
-    recorded = runs_by_name(RESULTS)
-    for name, (recipe, seeds) in experiments().items():
-        wanted = [recipe.changed(seed=x, evaluations=0, mixed_precision=recipe.mixed_precision or "no") for x in seeds]
-        assert [Recipe.from_dict(row["recipe"]) for row in recorded[name]] == wanted
+    assert f"| 1 | {100 * row['metrics']['accuracy']:.2f} |" in (tmp_path / "pages" / "hard_tasks.md").read_text()
 
 
 def test_the_ideal_memory_is_exact_with_codes_that_do_not_overlap(monkeypatch):

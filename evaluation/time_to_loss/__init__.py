@@ -1,0 +1,1 @@
+"""How long TriCore and its peers train before they reach one loss on text."""
