@@ -1,0 +1,1 @@
+"""The size of tricore-books, and its scores beside other models."""
