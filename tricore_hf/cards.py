@@ -6,8 +6,7 @@ from typing import Any
 
 from huggingface_hub import ModelCard
 
-from tricore_hf.train.card import ARCHITECTURE_NAMES, render_card  # noqa: F401
-from tricore_hf.train.card_text import code_span, without_paths  # noqa: F401
+from tricore_hf.train.card import render_card
 from tricore_hf.train.recipe import Recipe
 from tricore_hf.train.record import Record
 
