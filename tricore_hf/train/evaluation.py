@@ -9,12 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate import Accelerator
-from transformers import PreTrainedModel, PreTrainedTokenizerFast
+from transformers import MODEL_FOR_MASKED_LM_MAPPING, PreTrainedModel, PreTrainedTokenizerFast
 
 from tricore_hf.data.corpus.account import counted
 from tricore_hf.data.corpus.documents import Corpus
-from tricore_hf.data.corpus.locations import is_hub_name
 from tricore_hf.data.corpus.overlap import NOTABLE, copied_share
 from tricore_hf.data.corpus.splits import corpora, cut_off_end
 from tricore_hf.data.corpus.tokens import Tokens, cached_tokens, read_corpus
@@ -58,10 +56,12 @@ def _trained_on(record: Record, recipe: Recipe, tokenizer: PreTrainedTokenizerFa
         return None if recipe.dataset else source_code_splits(recipe)["train"]
     fingerprint, held_out_fingerprint, _ = _fingerprints(record)
     tokens = scored if scored.fingerprint == fingerprint else cached_tokens(fingerprint)
-    if tokens is None and not is_hub_name(recipe.text):
+    if tokens is None and Path(recipe.text).is_absolute():
         with suppress(OSError, ValueError):
             tokens = read_corpus(corpora(recipe)[0], tokenizer, recipe.text_max_tokens)
-    return cut_off_end(tokens, recipe)[0] if tokens and fingerprint == held_out_fingerprint else tokens
+    if tokens is None or tokens.fingerprint != fingerprint:
+        return None
+    return cut_off_end(tokens, recipe)[0] if fingerprint == held_out_fingerprint else tokens
 
 
 def _overlap_note(record: Record, recipe: Recipe, tokenizer: PreTrainedTokenizerFast, scored: Tokens) -> str:
@@ -95,7 +95,7 @@ def _score_task(model: PreTrainedModel, tokenizer: Any, recipe: Recipe, task: Ma
     if source.tokenizer.get_vocab() != tokenizer.get_vocab():
         raise ValueError("These --task options change the vocabulary, so the model's ids would mean other words.")
     check_length(model, source.longest_row)
-    return source.evaluate(partial(predict, model, Accelerator(cpu=model.device.type == "cpu")), final=True)
+    return source.evaluate(partial(predict, model, None), final=True)
 
 
 def _check_request(
@@ -109,6 +109,13 @@ def _check_request(
         raise ValueError(f"--text, --context and --max_tokens are for text, and this run is on {recipe.track}.")
     if has_task and (recipe is None or recipe.is_text):
         raise ValueError("--task changes a track's task, and text has none.")
+
+
+def _check_scorable(name: str, model: PreTrainedModel, tokenizer: Any) -> None:
+    if type(model.config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(model.config, "is_decoder", False):
+        raise ValueError(f"{name} is a masked language model, which would see what it predicts. Name a causal model.")
+    if not isinstance(tokenizer, PreTrainedTokenizerFast):
+        raise ValueError(f"The tokenizer of {name} is written in Python, and does not say what each token covers.")
 
 
 def _read(text: Corpus, recipe: Recipe | None, tokenizer: PreTrainedTokenizerFast, limit: int | None) -> Tokens:
@@ -152,8 +159,7 @@ def evaluate_model(
     model, tokenizer = load_weights(name, getattr(torch, dtype)).to(chosen), load_tokenizer(name)
     if recipe and not recipe.is_text:
         return _score_task(model, tokenizer, recipe, task)
-    if not isinstance(tokenizer, PreTrainedTokenizerFast):
-        raise ValueError(f"The tokenizer of {name} is written in Python, and does not say what each token covers.")
+    _check_scorable(name, model, tokenizer)
     prefix = _prefix(tokenizer)
     context = _context(model, recipe, context, prefix)
     if corpus is not None:
@@ -170,7 +176,7 @@ def evaluate_model(
         report(note)
     report(f"Scoring {counted(len(tokens), 'token' if corpus else 'held-out token')} in windows of {context:,}.")
     return score_windows(
-        partial(predict, model, Accelerator(cpu=model.device.type == "cpu")),
+        partial(predict, model, None),
         tokens,
         context,
         model.config.model_type,

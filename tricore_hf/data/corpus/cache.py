@@ -21,7 +21,6 @@ from huggingface_hub import constants
 
 _VERSION = 1  # raise it when the same input comes to give another result
 _KEPT_SECONDS = 30 * 24 * 3600  # since an entry's last use
-_NAMES = "*-" + "[0-9a-f]" * 32 + ".*"
 Details = dict[str, Any]
 
 
@@ -68,9 +67,10 @@ def _lock(stem: Path) -> FileLock:
     return FileLock(stem.with_suffix(".lock"), mode=0o600)
 
 
-def _sweep(folder: Path) -> None:
+def _sweep(folder: Path, kind: str) -> None:
     """Remove entries that have long been unused, and what killed processes left."""
-    for stem in {x.with_suffix("") for x in folder.glob(_NAMES) if x.suffix in (".data", ".partial")}:
+    files = folder.glob(f"{kind}-{'[0-9a-f]' * 32}.*")
+    for stem in {x.with_suffix("") for x in files if x.suffix in (".data", ".partial")}:
         with suppress(OSError), _lock(stem).acquire(timeout=0):
             stem.with_suffix(".partial").unlink(missing_ok=True)
             note = stem.with_suffix(".json")
@@ -136,7 +136,7 @@ def cached(
         return entry
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)
-        _sweep(folder)
+        _sweep(folder, kind)
         lock = _lock(stem).acquire()
     except OSError as error:
         logging.getLogger(__name__).warning("Nothing is cached: %s. Set TRICORE_CACHE to another folder.", error)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import Any
 
-_NUMBER_OR_DATE = re.compile(r"[-+.,:/%$€£\d\s]*|[-\d]+T[\d:.+-]+Z?")
+_NUMBER_OR_DATE = re.compile(r"[-+.,:/%$€£\d\s]*|[-+]?[\d.,]+[eE][-+]?\d+|[-\d]+T[\d:.+-]+Z?")
 _TEXT_NAMES = r"text|content|body|document|sentence|paragraph|message|comment|review|description|line|name|word|title"
 _BOOKKEEPING = re.compile(r"(.*[\W_])?(id|uuid|guid|key|hash|index|url|path|file|filename|date|time|timestamp|label)")
 
@@ -23,6 +23,11 @@ def is_text_name(name: str) -> bool:
     return re.fullmatch(rf"(\w+[\W_])?({_TEXT_NAMES})s?", plain_name(name)) is not None
 
 
+def _is_mostly_numbers(cells: list[Any]) -> bool:
+    filled = [x for x in cells if x not in (None, "")]
+    return 2 * sum(map(holds_words, filled)) < len(filled)
+
+
 def text_column(rows: Sequence[Mapping[str, Any]], wanted: str | None) -> str:
     """The wanted column or `text`, in any case. Failing those, a guess is made only where there is one candidate."""
     columns, name = list(dict.fromkeys(chain.from_iterable(rows))), wanted or "text"
@@ -36,6 +41,8 @@ def text_column(rows: Sequence[Mapping[str, Any]], wanted: str | None) -> str:
             raise ValueError(f"{found}. Copy the text into a column of strings, or c{choice[1:]}")
         textual = [x for x in columns if any(holds_words(row.get(x)) for row in rows)]
         candidates = [x for x in textual if not _BOOKKEEPING.fullmatch(plain_name(x))]
+        if len(candidates) > 1:  # a stray `n/a` does not make a column of numbers text
+            candidates = [x for x in candidates if not _is_mostly_numbers([row.get(x) for row in rows])]
         if len(candidates) == 1:
             return candidates[0]
     raise ValueError(f"it has no column {name!r}. {choice}")

@@ -72,7 +72,9 @@ def _header(lines: list[_Line], columns: Collection[str]) -> _Line | None:
     """The first line that names one of the columns, or else that reads as names, with only titles above it."""
     wanted = set(map(plain_name, columns or ["text"]))
     below_titles = [x for place, x in enumerate(lines) if all(above.is_title_of(x) for above in lines[:place])]
-    for line in below_titles:
+    # With one column, a title is as wide as the header.
+    is_narrow = all(len(x.cells) == 1 for x in lines[:3]) and not is_text_name(lines[0].cells[0])
+    for line in below_titles + lines[1:3] * is_narrow:
         if wanted & set(map(plain_name, line.cells)):
             return line
     if any(re.fullmatch(r"column\d+", x) for x in wanted):
@@ -138,6 +140,8 @@ def csv_rows(
     csv.field_size_limit(2**31 - 1)
     with open_text(path, encoding) as file:
         head = list(islice(file, _HEAD))
+    if head and head[0].startswith("```"):
+        raise ValueError("line 1 is a Markdown code fence. Remove it, and the one at the end.")
     is_tsv = file_format(path) == ".tsv"
     declared = re.fullmatch(r'"?sep=(.)"?[,;\s]*', head[0], re.IGNORECASE) if head else None  # Excel's first line
     lines = _top_lines(head, declared[1] if declared else "\t,;" if is_tsv else ",;\t|", int(bool(declared)))
@@ -149,7 +153,8 @@ def csv_rows(
     is_spaced = header is not None and len(names) > 1 and all(x.startswith(" ") for x in header.cells[1:])
     # Spreadsheets quote cells. Plain TSV does not, and its quotes, as in `"Hi" she said`, are text.
     is_plain = is_tsv and separator == "\t" and not _is_validly_quoted(path, encoding, first.index)
-    dialect = {"delimiter": separator, "skipinitialspace": is_spaced, "quoting": csv.QUOTE_NONE if is_plain else 0}
+    quoting = csv.QUOTE_NONE if is_plain else csv.QUOTE_MINIMAL
+    dialect = {"delimiter": separator, "skipinitialspace": is_spaced, "quoting": quoting}
     usual = [{_shape(x[place]) for x in first.rows if len(x) == len(names)} for place in range(len(names))]
     for _ in range(first.index):
         account.skip_row("above the header")

@@ -81,9 +81,9 @@ class Splits:
     def describe(self) -> str:
         is_separate = self.first_held_out_byte is None
         lines = [self.training.account.describe(), *[self.held_out.account.describe()] * is_separate]
-        origin = "from the second" if is_separate else "from its end"
+        origin = "" if is_separate else " from the text's end"
         lines.append(
-            f"Training on {counted(len(self.training), 'token')}, with {len(self.held_out):,} held out {origin}."
+            f"Training on {counted(len(self.training), 'token')}, with {len(self.held_out):,} held out{origin}."
         )
         if self.copied_share >= NOTABLE:
             lines.append(f"  About {self.copied_share:.0%} of the held-out text is also in the training text.")

@@ -17,6 +17,8 @@ from tricore_hf.train.recipe import Recipe
 from tricore_hf.train.sources.base import Batch, Metrics, Predict, Source, shuffled_item
 from tricore_hf.train.sources.windows import as_batch, resets_state, score_windows
 
+_LEAST_HELD_OUT = 32  # tokens
+
 
 def _source_code_bytes(recipe: Recipe) -> dict[str, np.ndarray]:
     if recipe.dataset is None:
@@ -68,14 +70,17 @@ class TextSource(Source):
         self.splits = source_code_splits(recipe) if recipe.text is None else self._read_text()
         self.fingerprint = repr([len(self.tokenizer), *(x.fingerprint for x in self.splits.values())])
         self.training_tokens = len(self.splits["train"])
-        origin = recipe.text or recipe.track
-        for split, name in (("train", origin), ("validation", recipe.validation_text or origin)):
-            if len(self.splits[split]) <= recipe.context:
-                raise ValueError(
-                    f"{name} is too short: it gives the {split} split {len(self.splits[split])} tokens, which must be "
-                    f"more than the context of {recipe.context}. Use more text, higher token limits or a smaller "
-                    "--context."
-                )
+        origin, held_out = recipe.text or recipe.track, len(self.splits["validation"])
+        if held_out < (least := min(_LEAST_HELD_OUT, recipe.context + 1)):
+            raise ValueError(
+                f"{recipe.validation_text or origin} is too short: it gives {held_out} held-out tokens, and scoring "
+                f"needs {least}. Use more text, a larger --validation_fraction or higher token limits."
+            )
+        if self.training_tokens <= recipe.context:
+            raise ValueError(
+                f"{origin} is too short: it gives {self.training_tokens} tokens to train on, which must be more than "
+                f"the context of {recipe.context}. Use more text, or --context {max(1, self.training_tokens // 2)}."
+            )
 
     def _read_text(self) -> dict[str, Tokens]:
         """A user's text has one held-out part, which serves for validation and as the test."""
