@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from evaluation.command import run_command
+from evaluation.comparison import Comparison
 from evaluation.equal_state.report import read_tasks
 from evaluation.hard_tasks.report import read_experiments
 from evaluation.language.definition import PEERS
@@ -23,16 +24,23 @@ CARDS = {
 }
 
 
+def _strongest(comparison: Comparison, baseline: str) -> list[Row]:
+    """The first seed of whichever of a baseline's arms scores best, if it has any."""
+    runs = [runs[0] for arm, runs in comparison.finished.items() if arm.startswith(baseline)]
+    return sorted(runs, key=lambda run: run["metrics"].get("mean_accuracy", run["metrics"]["accuracy"]))[-1:]
+
+
 def _runs(records: Path) -> Iterator[tuple[str, list[Row], list[Row]]]:
     """Each possible card's name, TriCore's runs, and the first seed of each baseline. Of one name, the last counts."""
     for x in read_comparisons(records):
         yield x.setup["setting"], x.runs("tricore"), [row for peer in PEERS for row in x.runs(peer)[:1]]
     for name, x in read_experiments(records).items():
         yield name.removesuffix("_64"), x.runs("tricore"), []
-    peers = {name: x.runs("gated_deltanet")[:1] + x.runs("mamba2")[:1] for name, x in read_tasks(records).items()}
+    equal = read_tasks(records)
+    peers = {name: _strongest(x, "gated_deltanet") + _strongest(x, "mamba2") for name, x in equal.items()}
     for name, x in read_tracks(records).items():
-        yield name, x.runs("default"), x.runs("gpt2")[:1] + peers.get(name, [])
-    if mqar := read_tasks(records).get("mqar"):
+        yield name, x.runs("default"), _strongest(x, "gpt2") + peers.get(name, [])
+    if mqar := equal.get("mqar"):
         yield "mqar", mqar.runs("tricore"), peers["mqar"]
 
 

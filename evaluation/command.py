@@ -17,6 +17,8 @@ def run_command(program: str, function: Callable[..., None]) -> None:
             words[place] += "=true"
     try:
         function(**parser.parse_args(words))
+    except KeyboardInterrupt:
+        sys.exit(130)
     except (OSError, ValueError, FloatingPointError, MemoryError) as error:
         sys.exit(f"{parser.prog}: error: {error}")
 

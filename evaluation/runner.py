@@ -83,7 +83,7 @@ class Runner:
     def missing(self) -> list[Job]:
         """The most important first. More may follow once these are recorded."""
         jobs = (job for x, name in self.chosen for job in x.jobs(name, self.seeds) if not x.record(job))
-        eager = {} if self.cuda_graph else {"cuda_graph": False}
+        eager: Row = {} if self.cuda_graph else {"cuda_graph": False}
         return sorted((replace(x, recipe=x.recipe.changed(**eager)) for x in jobs), key=lambda job: job.priority)
 
     def train(self) -> None:

@@ -67,7 +67,7 @@ def arms(track: str) -> dict[str, Arm]:
         found[name] = swept(label, replace(ours, model=model), 0.5 if variant else 0)
     if ours.model.discover_roles:
         found["tricore:no_roles"] = swept("TriCore, without roles", ours.changed({"discover_roles": False}), 0.5)
-        longer = {"steps": 4 * ours.steps, "curriculum": load_recipe(f"no_roles_{track}").curriculum}
+        longer: Row = {"steps": 4 * ours.steps, "curriculum": load_recipe(f"no_roles_{track}").curriculum}
         for name in SHAPES[track]:
             arm = found[name]
             found[f"{name}:long"] = replace(arm, recipe=arm.recipe.changed(**longer), seeds=SEEDS[:1], priority=0.5)

@@ -29,7 +29,8 @@ def _draw(axes: Sequence[Axes], comparison: Comparison) -> None:
     by_tokens, by_time, by_context = axes
     for arm in ("tricore", *PEERS):
         for run in comparison.runs(arm)[:1]:
-            recipe, look = run["recipe"], style(arm) | {"label": comparison.arms[arm].label}
+            recipe, look = run["recipe"], style(arm)
+            look["label"] = comparison.arms[arm].label
             steps, bits = zip(*((x["step"], x["validation"]["bits_per_byte"]) for x in run["history"]), strict=True)
             by_tokens.plot([step * recipe["batch_size"] * recipe["context"] / 1e6 for step in steps], bits, **look)
             if seconds := _step_seconds(comparison, arm):
