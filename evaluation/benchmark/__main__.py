@@ -5,8 +5,7 @@ from operator import itemgetter
 from pathlib import Path
 
 from evaluation.benchmark import report
-from evaluation.benchmark.cases import CASES
-from evaluation.benchmark.runner import measure
+from evaluation.benchmark.cases import CASES, measure
 from evaluation.command import run_command
 from evaluation.pages import duration
 from evaluation.records import DOCS, RESULTS, add_rows

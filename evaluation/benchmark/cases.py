@@ -1,5 +1,6 @@
-"""What is measured on each kind of device."""
+"""What is measured on each kind of device, and how."""
 
+import gc
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -8,6 +9,10 @@ import torch
 
 from evaluation.benchmark import contenders
 from evaluation.benchmark.contenders import Calls, Shape
+from evaluation.records import Row, provenance
+from evaluation.timing import peak_bytes, time_together
+from tricore_hf.backends_tricore import backend_name
+from tricore_hf.cuda_graph import CudaGraphed
 
 
 @dataclass(frozen=True)
@@ -16,6 +21,29 @@ class Case:
     build: Callable[[torch.device], Calls]
     tokens_per_call: int = 1  # above 1, times are reported per token
     is_command: bool = False  # a whole process: run few times, and its memory is not seen
+
+
+def measure(case: Case, device: torch.device, budget: float) -> list[Row]:
+    """One row for each contender, all from this process."""
+    torch.compiler.reset()  # or later cases would find the compiler's limit on recompiling reached
+    gc.collect()
+    torch.manual_seed(0)
+    calls = case.build(device)
+    if case.is_command:
+        timings = time_together(calls, device, budget=0, warm_up=0, rounds=3 if device.type == "cpu" else 1)
+    else:
+        timings = time_together(calls, device, budget, warm_up=CudaGraphed.WARM_UP_CALLS + 1)
+    return [
+        {
+            "case": case.name,
+            "contender": name,
+            **{key: value / (1 if key == "first_call" else case.tokens_per_call) for key, value in seconds.items()},
+            "peak_bytes": None if case.is_command else peak_bytes(calls[name], device),
+            "backend": backend_name(device),
+            **provenance(device, "bedrock-tricore", "fla-core"),
+        }
+        for name, seconds in timings.items()
+    ]
 
 
 def _step(shape: Shape, *peers: str) -> Case:
@@ -42,9 +70,8 @@ def _stream(batch: int) -> Case:
 
 
 def _memory(batch: int, length: int) -> Case:
-    return Case(
-        f"memory operator: {batch} × {length:,}, H=12, d=64, bf16", partial(contenders.memory_operator, batch, length)
-    )
+    build = partial(contenders.memory_operator, batch, length)
+    return Case(f"memory operator: {batch} × {length:,}, H=12, d=64, bf16", build)
 
 
 _GPT2, _CONTEXTS = ("gpt2", "gpt2, compiled"), (2048, 8192, 32768)

@@ -69,9 +69,8 @@ def _recipe_and_model(name: str, shape: Shape) -> tuple[Recipe, nn.Module]:
         recipe = replace(recipe, model=load_recipe("text_pretrain").model)
     layers = shape.layers * (2 if architecture == "mamba2" else 1)  # its layer has half the parameters of the others'
     model = {"hidden_size": shape.width, "num_hidden_layers": layers, "num_heads": shape.heads}
-    recipe = recipe.changed(
-        model | ({"max_loops": 0} if "max_loops=0" in options else {}), compile="compiled" in options
-    )
+    hops = {"max_loops": 0} if "max_loops=0" in options else {}
+    recipe = recipe.changed(model | hops, compile="compiled" in options)
     if architecture == "reference":
         return recipe.changed(cuda_graph=False), Reference(VOCAB_SIZE, shape.width, shape.layers)
     return recipe, AutoModelForCausalLM.from_config(build_config(recipe.model, shape.length, vocab_size=VOCAB_SIZE))
@@ -101,10 +100,8 @@ def text_recipe_step(device: torch.device) -> Calls:
     """The two shipped recipes on random letters, each in the precision that `tricore train` chooses here."""
     with tempfile.TemporaryDirectory() as folder:
         (text := Path(folder, "letters.txt")).write_bytes(bytes(torch.randint(97, 123, (2**18,)).tolist()))
-        trainings = [Training(load_recipe(name, text=str(text))) for name in ("text_cpu", "text_cpu_gpt2")]
-    return {
-        x.recipe.model.architecture + ", bf16" * (x.recipe.mixed_precision == "bf16"): next_step(x) for x in trainings
-    }
+        both = [Training(load_recipe(name, text=str(text))) for name in ("text_cpu", "text_cpu_gpt2")]
+    return {x.recipe.model.architecture + ", bf16" * (x.recipe.mixed_precision == "bf16"): next_step(x) for x in both}
 
 
 def prefill(shape: Shape, names: Sequence[str], device: torch.device) -> Calls:
@@ -165,10 +162,8 @@ def memory_operator(batch: int, length: int, device: torch.device, heads: int = 
     tokens = (batch, length, heads)
     keys, values, queries, grad = (unit(normal(*tokens, size)).bfloat16() for _ in range(4))
     rate, log_decay = normal(*tokens).sigmoid(), functional.logsigmoid(4.5 + normal(heads))
-    state, events = (
-        normal(batch, heads, size, size) / size,
-        torch.zeros(batch, length, dtype=torch.uint8, device=device),
-    )
+    state = normal(batch, heads, size, size) / size
+    events = torch.zeros(batch, length, dtype=torch.uint8, device=device)
 
     def with_backward(function: Any, *tensors: Tensor) -> Call:
         leaves = [x.detach().requires_grad_() for x in tensors]

@@ -39,10 +39,6 @@ def write(records: Path, page: Path) -> None:
         return table(["Experiment", "Parameters", "State, bytes", "Seeds", *columns], rows) if rows else "Not measured."
 
     columns = ["Accuracy, %", "Worst seed", "With 4× the distractors", "Floor"]
-    write_page(
-        page,
-        [row for x in found.values() for row in x.rows],
-        no_roles=listed(WITHOUT_ROLES, columns),
-        sixteen_hop=listed(["sixteen_hop"], columns),
-        mqar=listed(MQAR, ["Mean", *SHAPE_NAMES]),
-    )
+    tables = {"no_roles": listed(WITHOUT_ROLES, columns), "sixteen_hop": listed(["sixteen_hop"], columns)}
+    tables["mqar"] = listed(MQAR, ["Mean", *SHAPE_NAMES])
+    write_page(page, [row for x in found.values() for row in x.rows], **tables)

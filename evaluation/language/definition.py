@@ -52,17 +52,13 @@ class Setting:
 _BOOKS = ("hops", "reference_block", "no_lookback", "plain_mlp", "half")
 _NANOGPT_CPU = Setting("text_cpu", ("hops", "reference_block", "plain_init", "adamw"), sweep=(0.25, 0.006, 2.0))
 _NANOGPT_GPU_MODEL = {"hidden_size": 384, "num_hidden_layers": 5, "num_heads": 6, "dropout": 0.2}
+_NANOGPT_GPU = {"model": _NANOGPT_GPU_MODEL, "context": 256, "batch_size": 64}
 # The slowest arm takes up to 20 minutes on one core.
 _CPU_BUDGET = {"context": 256, "batch_size": 8, "steps": 2560, "validation_max_tokens": 2**19}
 SETTINGS: dict[str, dict[Size, Setting]] = {
     "nanogpt_cpu": {"full": _NANOGPT_CPU, "cpu": _NANOGPT_CPU},
     "nanogpt_gpu": {
-        "full": Setting(
-            "text_gpu",
-            ("hops",),
-            {"model": _NANOGPT_GPU_MODEL, "context": 256, "batch_size": 64},
-            reports_best_step=True,
-        ),
+        "full": Setting("text_gpu", ("hops",), _NANOGPT_GPU, reports_best_step=True),
         "cpu": Setting("text_cpu", ("hops",), {"model": {"dropout": 0.1}} | _CPU_BUDGET, (0.125, 0.009, 3.0)),
     },
     # Short sweeps favour rates that are too high for the whole run, so the books get a longer and finer one.

@@ -7,7 +7,7 @@ from statistics import fmean
 from scipy import stats
 
 from evaluation.comparison import Comparison
-from evaluation.pages import spread, table, write_page
+from evaluation.pages import spread, write_page
 from evaluation.study import published
 from evaluation.study.definition import LABELS
 from evaluation.study.tracks_report import read_tracks
@@ -54,14 +54,5 @@ def write(records: Path, page: Path) -> None:
         for name, theirs in published.PERPLEXITY.items()
         if name in tracks
     ]
-    header = ["Track", "Model", "Published", "Measured", "Against the full model", "Verdict"]
-    write_page(
-        page,
-        [row for _, x, arm in pairs for row in x.runs(arm)],
-        contrasts=table(header, [_contrast(*pair) for pair in pairs]),
-        details=table(["Track", "Quantity, from 0 to 1", "Published", "Measured", "Verdict"], details),
-        perplexities=table(
-            ["Track", *map(LABELS.__getitem__, arms), "Published TriCore", "Published Transformer"], perplexities
-        ),
-        eight_hop=spread(tracks["eight_hop"].values("reference", scale=100) if "eight_hop" in tracks else []),
-    )
+    parts = {"contrasts": [_contrast(*pair) for pair in pairs], "details": details, "perplexities": perplexities}
+    write_page(page, [row for _, x, arm in pairs for row in x.runs(arm)], tracks=tracks, **parts)

@@ -7,9 +7,8 @@ import torch
 
 from evaluation.benchmark import __main__ as benchmark
 from evaluation.benchmark import contenders
-from evaluation.benchmark.cases import CASES, Case
+from evaluation.benchmark.cases import CASES, Case, measure
 from evaluation.benchmark.report import races
-from evaluation.benchmark.runner import measure
 from evaluation.records import RESULTS, read_rows, write_rows
 from evaluation.study.decode_profile import PreallocatedCache, profile_gpt2
 from evaluation.timing import default_device
