@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 OLD_TRANSFORMERS := .venv/transformers-5.17
+OLD_NUMBA := .venv/numba-0.61
 PINNED_VERSION := $(shell sed -n "s/^transformers==//p" constraints.txt)
 COMMON_TESTS := $(addprefix .venv/sources/transformers-,5.17.0 $(PINNED_VERSION))
 
@@ -13,10 +14,11 @@ FACING_TRANSFORMERS := tests/model tests/ecosystem tests/hub tests/test_formats.
 demo: .venv/installed
 	$(BIN)/python training/demo.py
 
-# The tests that face Transformers run a second time on the oldest supported version.
-test: .venv/installed-dev $(OLD_TRANSFORMERS) $(COMMON_TESTS)
+# The tests that face Transformers run a second time on the oldest supported version, and some of the kernels' on the oldest Numba.
+test: .venv/installed-dev $(OLD_TRANSFORMERS) $(OLD_NUMBA) $(COMMON_TESTS)
 	$(BIN)/python $(PYTEST)
 	PYTHONPATH=$(abspath $(OLD_TRANSFORMERS)) $(BIN)/python $(PYTEST) -p no:huggingface_hub $(FACING_TRANSFORMERS) -k "not triton"
+	PYTHONPATH=$(abspath $(OLD_NUMBA)) $(BIN)/python -m pytest -q tests/kernels/test_conformance.py -k "numba and (every_dtype or ablated)"
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -37,6 +39,9 @@ $(BIN)/python:
 
 $(OLD_TRANSFORMERS): | $(BIN)/python
 	$(PIP) --no-deps --target $@ transformers==5.17.0 "huggingface_hub<2" httpx httpcore
+
+$(OLD_NUMBA): | $(BIN)/python
+	$(PIP) --target $@ numba==0.61.0
 
 # ModelTesterMixin comes only with Transformers' source distribution.
 .venv/sources/transformers-%: | $(BIN)/python

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from evaluation.recipes import read_recipe
 from tricore_hf.train.loop import Training
+from tricore_hf.train.presets import load_recipe
 from tricore_hf.train.recipe import Recipe
 from tricore_hf.train.sources import load_source
 
@@ -41,7 +41,7 @@ def test_impossible_curricula_are_refused(changes, cause):
 
 
 def test_infix_is_learned_without_roles():
-    training = Training(read_recipe("no_roles_infix").changed(steps=100, evaluations=1))
+    training = Training(load_recipe("no_roles_infix").changed(steps=100, evaluations=1))
     training.advance(training.progress_bar(visible=False))
     assert not training.model.config.has_roles
     assert training.progress.history[-1]["validation"]["accuracy"] >= 0.99
