@@ -15,10 +15,12 @@ KERNEL_INTERFACE = 1
 
 _operators: dict[str, Operators] = {"torch": TORCH_OPERATORS}
 _resolved: dict[tuple[str, torch.device], str] = {}
+_failed: set[str] = set()  # becomes the kernels' own record of the backends that stopped working
 
 
 def _load_kernels(requested: str, device: torch.device) -> str:
     """Load a kernel backend and return its name, or raise RuntimeError with the reason that it cannot run."""
+    global _failed
     try:
         from tricore_hf import kernels
     except ImportError as error:
@@ -30,6 +32,7 @@ def _load_kernels(requested: str, device: torch.device) -> str:
         )
     name = kernels.automatic_choice(device) if requested == "auto" else requested
     _operators[name] = kernels.load(name, device)
+    _failed = getattr(kernels, "FAILED", _failed)
     return name
 
 
@@ -53,7 +56,7 @@ def backend_name(device: torch.device) -> str:
     key = (os.environ.get("TRICORE_BACKEND") or "auto", device)
     if key not in _resolved:
         _resolved[key] = _resolve(*key)
-    return _resolved[key]
+    return "torch" if _resolved[key] in _failed and key[0] == "auto" else _resolved[key]
 
 
 def operators_for(device: torch.device) -> Operators:

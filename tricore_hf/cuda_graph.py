@@ -9,7 +9,8 @@ from torch import Tensor
 class CudaGraphed:
     """Calls a function of same-shaped tensors normally a few times, then captures it, and from then on replays it.
 
-    Each call runs the function exactly once, so it may have effects on tensors, as an optimizer step does.
+    Each call runs the function exactly once, so it may have effects on tensors, as an optimizer step does. It runs on
+    the device of its first input, whichever device is current.
     """
 
     WARM_UP_CALLS = 3  # kernels compile, and the optimizer allocates its state
@@ -17,12 +18,17 @@ class CudaGraphed:
     def __init__(self, function: Callable[..., Sequence[Tensor]]) -> None:
         self._function = function
         self._calls = 0
-        self._stream = torch.cuda.Stream()
-        self._graph = torch.cuda.CUDAGraph()
         self._inputs: list[Tensor] = []
         self._outputs: Sequence[Tensor] = ()
 
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
+        # A capture records only the current device's work, and its replays would leave another's outputs frozen.
+        with torch.cuda.device(inputs[0].device):
+            return self._call(inputs)
+
+    def _call(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        if not self._calls:
+            self._stream, self._graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
         self._calls += 1
         if self._calls <= self.WARM_UP_CALLS:
             # On the stream that will capture: autograd and cuBLAS tie what they set up to a stream.

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.kernels import oracle
-from tests.kernels.cases import OPERATORS, assert_matches_oracle, random_call, random_events, run
+from tests.kernels.cases import OPERATORS, assert_matches_oracle, outputs_and_gradients, random_call, random_events, run
 from tricore_hf.backends_tricore import backend_name
 
 every_operator = pytest.mark.parametrize("operator", OPERATORS)
@@ -138,3 +138,10 @@ def test_custom_ops_pass_opcheck(operator, device):
         pytest.skip("the torch backend has no custom ops")
     call = random_call(operator, length=5).to(device).map(torch.Tensor.requires_grad_)
     torch.library.opcheck(getattr(torch.ops.tricore, f"{backend_name(device)}_{operator}").default, call.arguments)
+
+
+def test_an_output_that_a_kernel_leaves_unwritten_fails(monkeypatch):
+    monkeypatch.setenv("TRICORE_BACKEND", "numba")
+    monkeypatch.setattr("tricore_hf.kernels.numba_backend.launch.run_on_threads", lambda *_: None)
+    outputs, _ = outputs_and_gradients(run, random_call("memory"))
+    assert all(x.isnan().all() for x in outputs.values())

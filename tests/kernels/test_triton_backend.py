@@ -57,6 +57,12 @@ def test_the_gpu_tiling_of_the_scans(operator, monkeypatch):
     assert_matches_oracle(random_call(operator, 1, 7, heads=3, size=48, events=random_events(1, 7)), GPU)
 
 
+@pytest.mark.parametrize(("size", "length"), [(16, 40), (64, 70)], ids=["chunks of 16", "chunks of 32"])
+def test_the_gpu_chunks_of_the_memory(size, length, monkeypatch):
+    monkeypatch.setattr(memory, "INTERPRETED", False)
+    assert_matches_oracle(random_call("memory", 1, length, 1, size, hops=1, events=random_events(1, length)), GPU)
+
+
 def test_the_memory_as_on_long_rows_with_kept_writes_and_several_chunks_a_program(monkeypatch):
     monkeypatch.setattr(memory, "LONG_ROW", 64)
     monkeypatch.setattr(memory, "READ_BACKWARD_PROGRAMS", 1)

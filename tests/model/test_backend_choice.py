@@ -1,12 +1,19 @@
+import importlib
 import os
+import subprocess
 import sys
+import tomllib
+from pathlib import Path
 
 import pytest
 import torch
 
-from tests.model.helpers import assert_close, make_backend_model, make_model, random_ids
+from tests.conftest import GPU
+from tests.model.helpers import assert_close, gradients, make_backend_model, make_model, random_ids, run_script
 from tricore_hf import backends_tricore, kernels
 from tricore_hf.backends_tricore import backend_name
+from tricore_hf.kernels import custom_ops
+from tricore_hf.kernels.numba_backend import launch
 
 CPU = torch.device("cpu")
 
@@ -18,7 +25,8 @@ def warnings(monkeypatch):
     monkeypatch.delenv("TRICORE_BACKEND", raising=False)
     monkeypatch.setattr(backends_tricore, "_resolved", {})
     monkeypatch.setattr(backends_tricore.logger, "warning", said.append)
-    return said
+    yield said
+    custom_ops.FAILED.clear()
 
 
 @pytest.fixture(params=["numba does not import", "kernel interface 1, and tricore_hf has 2"])
@@ -76,6 +84,73 @@ def test_a_named_backend_that_cannot_run_raises(obstacle, monkeypatch):
     monkeypatch.setenv("TRICORE_BACKEND", "numba")
     with pytest.raises(RuntimeError, match=f"TRICORE_BACKEND=numba cannot run on cpu: .*{obstacle}"):
         make_model()(random_ids(1, 2))
+
+
+@pytest.mark.parametrize("error", [AttributeError, TypeError, OSError])
+def test_auto_falls_back_however_the_import_fails(error, monkeypatch, warnings):
+    def fail(name):
+        raise error("numba.core has changed")
+
+    monkeypatch.setattr(importlib, "import_module", fail)
+    assert backend_name(CPU) == "torch"
+    assert "numba.core has changed" in warnings[0]
+
+
+def test_auto_passes_over_an_untested_numba(monkeypatch, warnings):
+    monkeypatch.setattr(kernels.metadata, "version", lambda name: "9.0.0")
+    assert backend_name(CPU) == "torch"
+    assert "this is 9.0.0" in warnings[0]
+    monkeypatch.setenv("TRICORE_BACKEND", "numba")
+    assert backend_name(CPU) == "numba"
+
+
+def test_the_package_asks_for_a_tested_numba():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text("utf-8"))["project"]
+    assert f"numba{kernels.TESTED_NUMBA}" in project["dependencies"]
+
+
+@pytest.mark.parametrize("case", ["forward", "backward", "compiled", "triton"])
+def test_auto_falls_back_when_a_kernel_cannot_be_built(case, monkeypatch, warnings):
+    name, where = ("triton", GPU) if case == "triton" else ("numba", "cpu")
+    model, ids = make_model(where, torch.float32, num_hidden_layers=1), random_ids(2, 5, where)
+
+    def results(function, between=lambda: None):
+        loss = function(ids, labels=ids).loss
+        between()
+        return loss, gradients(model, loss)
+
+    def fail(*args, **kwargs):
+        raise subprocess.CalledProcessError(1, "gcc")
+
+    def break_the_compiler():
+        monkeypatch.setattr(launch, "_prepare", fail)
+        if case == "triton":
+            monkeypatch.setattr(pytest.importorskip("triton").runtime.KernelInterface, "__getitem__", fail)
+            monkeypatch.setattr("triton.runtime.interpreter.InterpretedFunction.__getitem__", fail)
+
+    with monkeypatch.context() as patch:
+        patch.setenv("TRICORE_BACKEND", "torch")
+        expected = results(model)
+    monkeypatch.setattr(kernels, "automatic_choice", lambda device: name)
+    if case != "backward":
+        break_the_compiler()
+    torch.compiler.reset()
+    function = torch.compile(model, fullgraph=True, backend="aot_eager") if case == "compiled" else model
+    for _ in range(2):
+        assert_close(results(function, break_the_compiler), expected)
+    assert backend_name(ids.device) == "torch"
+    assert len(warnings) == 1
+    assert "gcc" in warnings[0]
+    monkeypatch.setenv("TRICORE_BACKEND", name)
+    with pytest.raises(subprocess.CalledProcessError):
+        model(ids)
+
+
+@pytest.mark.gpu
+def test_a_gpu_without_a_c_compiler_trains_on_the_torch_operators(tmp_path, monkeypatch):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "empty"))
+    assert "the triton kernels failed" in run_script("on_a_gpu.py", tmp_path).stderr
 
 
 def test_numba_refuses_another_device(monkeypatch):

@@ -1,13 +1,21 @@
 """Turns a backend's kernels into torch custom ops, so that autograd and torch.compile can use them."""
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
+from transformers.utils import logging
 
-from tricore_hf.ops_tricore import Operators
+from tricore_hf.ops_tricore import TORCH_OPERATORS, Operators
+
+logger = logging.get_logger("transformers.tricore")
+
+# The backends whose kernels could not be built or launched in this process, and which `auto` has given up.
+FAILED: set[str] = set()
 
 
 @dataclass(frozen=True)
@@ -59,15 +67,51 @@ def _is_observed(tensor: Tensor) -> bool:
     )
 
 
+def _is_transformed() -> bool:
+    """Under `torch.func` or forward-mode autograd, a custom op would silently count as a constant."""
+    if forward_ad._current_level >= 0:
+        return True
+    return not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active()
+
+
+def _fill(
+    backend: str,
+    launch: Callable[..., None],
+    arguments: Sequence[Any],
+    results: Sequence[Tensor],
+    in_torch: Callable[..., Sequence[Tensor]],
+) -> None:
+    """Fill `results` by a kernel or, if that fails and nobody asked for it by name, by torch.
+
+    Kernels are built as shapes come up, so a missing C compiler or a changed Numba can show at any call, even in a
+    backward pass or a compiled graph.
+    """
+    failure = None
+    if backend not in FAILED or os.environ.get("TRICORE_BACKEND") == backend:
+        try:
+            return launch(*_contiguous(arguments), *results)
+        except Exception as error:
+            if os.environ.get("TRICORE_BACKEND") == backend or isinstance(error, MemoryError | torch.OutOfMemoryError):
+                raise
+            failure = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+    for result, value in zip(results, in_torch(*arguments), strict=False):  # raises too if the arguments are at fault
+        result.copy_(value)
+    if failure is not None:
+        FAILED.add(backend)
+        logger.warning(f"TriCore falls back to its slower torch operators: the {backend} kernels failed ({failure}).")
+
+
 def _define(
-    name: str,
+    backend: str,
+    operator_name: str,
     kernel: Kernel,
     allocate_outputs: Callable[..., tuple[Tensor, ...]],
     inputs: str,
     flags: str,
     output_count: int,
 ) -> Callable[..., tuple[Tensor, ...]]:
-    """Register tricore::<name> and its backward. `inputs` names the differentiable arguments, which come first."""
+    """Register an operator and its backward. `inputs` names the differentiable arguments, which come first."""
+    name, definition = f"{backend}_{operator_name}", getattr(TORCH_OPERATORS, operator_name)
     input_count, result_count = len(inputs.split()), output_count + kernel.extra_count
     parameters = [f"Tensor {x}" for x in (*inputs.split(), "events")] + [f"bool {flag}" for flag in flags.split()]
     given_to_backward = [f"Tensor result{i}" for i in range(result_count)]
@@ -84,12 +128,17 @@ def _define(
 
     def run_forward(*arguments: Any) -> tuple[Tensor, ...]:
         results = allocate_results(*arguments)
-        kernel.forward(*_contiguous(arguments), *results)
+        _fill(backend, kernel.forward, arguments, results, definition)
         return results
+
+    def backward_in_torch(*arguments: Any) -> tuple[Tensor, ...]:
+        constants = arguments[input_count : len(parameters)]
+        _, pull_back, *_ = torch.func.vjp(lambda *inputs: definition(*inputs, *constants), *arguments[:input_count])
+        return pull_back(arguments[-output_count:])
 
     def run_backward(*arguments: Any) -> tuple[Tensor, ...]:
         grads = allocate_grads(*arguments)
-        kernel.backward(*_contiguous(arguments), *grads)
+        _fill(backend, kernel.backward, arguments, grads, backward_in_torch)
         return grads
 
     def register(
@@ -120,6 +169,8 @@ def _define(
     overload = getattr(torch.ops.tricore, name).default
 
     def operator(*arguments: Any) -> tuple[Tensor, ...]:
+        if _is_transformed():
+            return definition(*arguments)
         # In decoding, the dispatcher would cost more than the kernel does.
         return (overload if _is_observed(arguments[0]) else run_forward)(*arguments)[:output_count]
 
@@ -130,7 +181,7 @@ def define_operators(backend: str, surprise_scan: Kernel, trace_scan: Kernel, me
     """Register torch.ops.tricore.<backend>_<operator> for the three operators."""
     memory_inputs = "write_keys values read_keys rate log_decay hops hop_weights state"
     return Operators(
-        _define(f"{backend}_surprise_scan", surprise_scan, _surprise_outputs, "inputs decay state", "gated", 3),
-        _define(f"{backend}_trace_scan", trace_scan, _trace_outputs, "addresses gate state", "", 4),
-        _define(f"{backend}_memory", memory, _memory_outputs, memory_inputs, "delta", 2),
+        _define(backend, "surprise_scan", surprise_scan, _surprise_outputs, "inputs decay state", "gated", 3),
+        _define(backend, "trace_scan", trace_scan, _trace_outputs, "addresses gate state", "", 4),
+        _define(backend, "memory", memory, _memory_outputs, memory_inputs, "delta", 2),
     )
