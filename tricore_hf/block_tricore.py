@@ -133,12 +133,12 @@ class TriCoreBlock(GradientCheckpointingLayer):
 
     @property
     def _is_fsdp_managed_module(self) -> bool:
-        return vars(self).get("_is_fsdp_managed_module", False)
+        return self.__dict__.get("_is_fsdp_managed_module", False)
 
     @_is_fsdp_managed_module.setter
     def _is_fsdp_managed_module(self, value: bool) -> None:
         """`fully_shard` sets this flag, and needs one dtype for all that it trains. So the decays give up fp32."""
-        vars(self)["_is_fsdp_managed_module"] = value
+        self.__dict__["_is_fsdp_managed_module"] = value
         for name, x in list(self.named_parameters(recurse=False)):
             if value and x.requires_grad and x.dtype != self.hop.dtype:
                 setattr(self, name, nn.Parameter(x.detach().to(self.hop.dtype)))
@@ -193,8 +193,10 @@ class TriCoreBlock(GradientCheckpointingLayer):
         # For one token, a compiler does better by fusing the plain definitions than by calling three kernels.
         operators = TORCH_OPERATORS if torch.compiler.is_compiling() and length == 1 else operators_for(device)
         h, fast, p = (
-            torch.zeros(shape, device=device, dtype=exact) if x is None else x.to(device, exact)
-            for x, shape in zip((h, fast, p), layer_state_shapes(config, batch), strict=True)
+            hidden_states.new_zeros(layer_state_shapes(config, batch)[i], dtype=exact)
+            if x is None
+            else x.to(device, exact)
+            for i, x in enumerate((h, fast, p))
         )
         if events is None:
             events = torch.zeros(batch, length, dtype=torch.uint8, device=device)
@@ -234,7 +236,7 @@ class TriCoreBlock(GradientCheckpointingLayer):
         if config.enable_adaptive_loop:
             features = self.mlp_norm(z) + u if config.gated_mlp else self.mlp_norm(z)
             z = torch.addcmul(z, surprise[..., None].to(z.dtype), self.mlp(features))
-        update = functional.dropout(self.output_norm(z), config.dropout, self.training)
+        update = functional.dropout(self.output_norm(z), config.dropout) if self.training else self.output_norm(z)
         return hidden_states + update, last_h, fast, p, *gates
 
     def _gates(self, u: Tensor, surprise: Tensor, gate_bias: Tensor | None) -> Gates:

@@ -27,8 +27,8 @@ class LayerState(NamedTuple):
 
 
 def layer_state_shapes(config: TriCoreConfig, batch_size: int) -> tuple[tuple[int, ...], ...]:
-    trace = (batch_size, config.num_heads, config.head_dim)
-    return (batch_size, config.hidden_size), (*trace, config.head_dim), trace
+    heads, size = config.num_heads, config.head_dim
+    return (batch_size, config.hidden_size), (batch_size, heads, size, size), (batch_size, heads, size)
 
 
 def token_checksum(ids: Tensor, attention_mask: Tensor | None = None, earlier: Tensor | None = None) -> Tensor:
@@ -44,11 +44,6 @@ def token_checksum(ids: Tensor, attention_mask: Tensor | None = None, earlier: T
     powers = torch.where(terms > 0, _CHECKSUM_BASE, 1).flip(1).cumprod(1).flip(1)
     checksum = terms[:, -1] + (terms[:, :-1] * powers[:, 1:]).sum(1)
     return checksum if earlier is None else checksum + earlier * powers[:, 0]
-
-
-@torch.compiler.assume_constant_result  # a compiled model checks while it is traced
-def _have_same_weights(origin: nn.Module | str, backbone: nn.Module) -> bool:
-    return (origin if isinstance(origin, str) else Origin(origin).digest) == Origin(backbone).digest
 
 
 class TriCoreCache(Cache):
@@ -122,14 +117,13 @@ class TriCoreCache(Cache):
         origin = self.origin
         if origin is not None and origin.backbone is backbone:
             return
-        if origin is not None and self.states:
-            maker = origin.backbone if torch.compiler.is_compiling() and origin.backbone is not None else origin.digest
-            if not _have_same_weights(maker, backbone):
-                raise ValueError(
-                    "This state was made by other weights than this model's, and would mislead it. To use it anyway, "
-                    "load it with TriCoreCache.load(path, check_weights=False), or set cache.origin = None."
-                )
-        self.origin = Origin(backbone)
+        arrival = Origin(backbone)
+        if origin is not None and self.states and origin.digest != arrival.digest:
+            raise ValueError(
+                "This state was made by other weights than this model's, and would mislead it. To use it anyway, "
+                "load it with TriCoreCache.load(path, check_weights=False), or set cache.origin = None."
+            )
+        self.origin = arrival
 
     def without_filler(self, ids: Tensor | None, unmasked: Tensor | None) -> Tensor | None:
         """The mask for the next ids, which also hides the filler that ends a finished row of `generate`'s output."""

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedModel
 
 from tricore_hf.backends_tricore import logger
@@ -74,6 +75,35 @@ def compile_step(model: nn.Module, ids: Tensor, state: Sequence[Tensor]) -> Step
     return lambda *inputs: compiled(*weights, *inputs)
 
 
+class _Wiring:
+    """What a sped-up step has frozen: a model's modules, parameters and active peft adapters, and its lack of hooks."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._modules = list(model.modules())
+        self._members = [members for x in self._modules for members in (x._modules, x._parameters) if members]
+        self._copies = [dict(members) for members in self._members]
+        self._tuner = next((x for x in self._modules if hasattr(x, "merged_adapters")), None)
+        self._adapters, self._hooks_made = self._adapter_state(), RemovableHandle.next_id
+
+    def _adapter_state(self) -> Any:
+        x: Any = self._tuner
+        return None if x is None else (x.disable_adapters, [*x.active_adapters], [*x.merged_adapters])
+
+    def has_hooks(self) -> bool:
+        return any(x._forward_hooks or x._forward_pre_hooks or hasattr(x, "_hf_hook") for x in self._modules)
+
+    def is_unchanged(self) -> bool:
+        """Cheap enough for every token: dicts compare their values by identity first, and torch counts all hooks."""
+        if self._hooks_made != RemovableHandle.next_id:
+            self._hooks_made = RemovableHandle.next_id
+            if self.has_hooks():
+                return False
+        try:
+            return self._members == self._copies and self._adapter_state() == self._adapters
+        except RuntimeError:  # from comparing a parameter with its replacement
+            return False
+
+
 class Decoder:
     """Feeds single tokens: through plain calls at first, then as a CUDA graph on a GPU, and at length compiled.
 
@@ -88,17 +118,19 @@ class Decoder:
         self._conditions: tuple[Any, ...] = ()
         self._tokens = 0  # fed under those conditions
         self._step: Step | None = None
+        self._wiring: _Wiring | None = None
         self._states: list[LayerState] | None = None
 
     def __call__(self, ids: Tensor, cache: TriCoreCache) -> Tensor:
         """Advance the cache by ids [B, 1], and return the logits [B, vocab]."""
-        if ids.is_cpu:  # on a GPU, the step's own assertion does this
+        if not ids.is_cuda:  # on a GPU, the step's own assertion does this
             check_token_ids(ids, self._vocab_size)
-        ids = moved_to(self._weight.device, ids).contiguous()
-        autocast = torch.is_autocast_enabled(ids.device.type)
+        if not (ids.is_cpu and self._weight.is_cpu):
+            ids = moved_to(self._weight.device, ids)
+        ids, autocast = ids.contiguous(), torch.is_autocast_enabled("cpu" if ids.is_cpu else ids.device.type)
         conditions = (ids.shape, ids.dtype, self._weight.data_ptr(), self._model.training, autocast)
-        if conditions != self._conditions:
-            self._conditions, self._tokens, self._step = conditions, 0, None
+        if conditions != self._conditions or not (self._wiring is None or self._wiring.is_unchanged()):
+            self._conditions, self._tokens, self._step, self._wiring = conditions, 0, None, None
         if self._tokens and not autocast and cache.states is self._states:
             if self._tokens in (self._compile_after, GRAPH_AFTER_TOKENS):
                 self._speed_up(ids, flatten(cache.states))
@@ -116,7 +148,7 @@ class Decoder:
 
     @torch.no_grad()
     def _speed_up(self, ids: Tensor, state: list[Tensor]) -> None:
-        if any(x._forward_hooks or x._forward_pre_hooks or hasattr(x, "_hf_hook") for x in self._model.modules()):
+        if (wiring := _Wiring(self._model)).has_hooks():
             return  # hooks would stop being called
         step: Step | None = None
         if self._tokens == self._compile_after:
@@ -127,4 +159,4 @@ class Decoder:
         if step is None and self._step is None and ids.is_cuda:
             step = torch.no_grad()(DecodeStep(self._model))
         if step is not None:
-            self._step = CudaGraphed(step) if ids.is_cuda else step
+            self._step, self._wiring = CudaGraphed(step) if ids.is_cuda else step, wiring

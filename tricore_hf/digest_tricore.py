@@ -51,12 +51,9 @@ def folder_digest(folder: str | os.PathLike[str]) -> str:
 
 
 class Origin:
-    """The weights that made a state: a backbone in memory, or the digest from a file. Nothing is hashed until asked.
+    """The weights that made a state: a backbone in memory, or the digest from a file. Nothing is hashed until asked."""
 
-    Values are compared as bf16, so that a state can move between a model and its bf16 cast.
-    """
-
-    def __init__(self, backbone: nn.Module | None = None, digest: str = "") -> None:
+    def __init__(self, backbone: Any = None, digest: str = "") -> None:
         self.backbone, self._digest, self._versions = backbone, digest, None
         # A state that is carried through training belongs to the weights as they are when it is saved.
         is_training = backbone is not None and backbone.training and torch.is_grad_enabled()
@@ -67,9 +64,10 @@ class Origin:
     def digest(self) -> str:
         if self.backbone is None:
             return self._digest
-        if self._versions is not None and self._versions != _versions(self.backbone):
+        if not torch.compiler.is_compiling() and self._versions not in (None, _versions(self.backbone)):
             return "overwritten"  # no model has that digest
-        return weights_digest(self.backbone, torch.bfloat16)
+        id(self.backbone)  # ties a compiled graph, in which the digest is a constant, to this very model
+        return self.backbone.digest_for_states()
 
     # A copy of a cache must not hold a copy of the model.
     def __deepcopy__(self, memo: Any) -> Self:

@@ -105,8 +105,8 @@ class TriCoreGenerationMixin(GenerationMixin):
             check_mask_values(mask, may_sync=True)
         if prompt is not None:
             check_token_shape(prompt)
-            has_pads = mask is not None and mask.shape == prompt.shape
-            check_token_ids(prompt * mask.to(prompt) if has_pads else prompt, self.config.vocab_size, may_sync=True)
+            tokens_only = prompt * mask.to(prompt) if mask is not None and mask.shape == prompt.shape else prompt
+            check_token_ids(tokens_only, self.config.vocab_size, may_sync=True)
         cache = pick_cache(kwargs.pop("past_key_values", None), kwargs.pop("cache", None))
         seen = 0 if cache is None else cache.seen_tokens
         if cache is not None:
@@ -124,7 +124,7 @@ class TriCoreGenerationMixin(GenerationMixin):
                 self._prepare_special_tokens(settings, True, prompt.device)
                 mask[:, seen:] = self._prepare_attention_mask_for_generation(prompt[:, seen:], settings, {})
             kwargs["attention_mask"] = mask.long()
-        if prompt is None or mask is None or mask.shape != (len(prompt), mask.shape[-1]):
+        if prompt is None or mask is None or mask.shape[:-1] != prompt.shape[:1]:
             return super().generate(prompt, generation_config, *args, **kwargs)
 
         unread = mask.shape[1] - seen

@@ -22,6 +22,7 @@ from transformers.utils import can_return_tuple
 from .block_tricore import SMALL_INIT_STD, Gates, Lookback, TriCoreBlock, init_linear, orthogonal
 from .cache_tricore import TriCoreCache
 from .configuration_tricore import ROLE_FIELDS, TriCoreConfig
+from .digest_tricore import weights_digest
 from .generation_tricore import TriCoreGenerationMixin
 from .inputs_tricore import (
     CACHE_NAME,
@@ -198,7 +199,7 @@ class TriCoreModel(TriCorePreTrainedModel):
             cache.check_fits(config, batch)
             cache.bind(self)
         hidden, gate_bias, events = self._embed(input_ids, inputs_embeds, unmasked)
-        hidden = functional.dropout(hidden, config.dropout, self.training)
+        hidden = functional.dropout(hidden, config.dropout) if self.training else hidden
         events = mark_pads_and_starts(events, unmasked, position_ids)
         if output_hidden_states is None:
             output_hidden_states = config.output_hidden_states
@@ -217,7 +218,8 @@ class TriCoreModel(TriCorePreTrainedModel):
         if unmasked is not None:
             hidden = repeated_at_pads(hidden, unmasked, None if cache is None else cache.last_output)
         if cache is not None:
-            cache.advance(new_states, length, input_ids, unmasked, hidden[:, -1].clone())
+            last = hidden.select(1, -1)  # as a view, it would keep every position's output in memory
+            cache.advance(new_states, length, input_ids, unmasked, last if length == 1 else last.clone())
 
         outputs: dict[str, Any] = {
             "last_hidden_state": hidden,
@@ -227,6 +229,11 @@ class TriCoreModel(TriCorePreTrainedModel):
         if output_gates:
             return BaseModelOutputWithGates(**outputs, gates=tuple(all_gates))
         return BaseModelOutputWithPast(**outputs)
+
+    @torch.compiler.assume_constant_result  # a compiled model checks a state while it is traced
+    def digest_for_states(self) -> str:
+        """Of the values as bf16, so that a state can move between a model and its bf16 cast."""
+        return weights_digest(self, torch.bfloat16)
 
     def check_inputs(
         self,
@@ -322,20 +329,22 @@ class TriCoreForCausalLM(TriCorePreTrainedModel, TriCoreGenerationMixin):
         # Not a named parameter, or Trainer would evaluate the loss only on batches that have both kinds of labels.
         shift_labels = kwargs.pop("shift_labels", None)
         has_labels = labels is not None or shift_labels is not None
-        if output_hidden_states is None:
-            output_hidden_states = self.config.output_hidden_states
         if has_labels:
             shape, unmasked = self.model.check_inputs(input_ids, inputs_embeds, attention_mask, position_ids, cache)
             vocab_size = self.config.vocab_size
             targets, count = next_token_targets(
                 shape, vocab_size, labels, shift_labels, unmasked, position_ids, **kwargs
             )
-        keeps_last = isinstance(logits_to_keep, int) and logits_to_keep == 1
-        needs_every_position = has_labels or output_hidden_states or output_gates or not keeps_last
+        in_pieces = (
+            self._should_split(inputs_embeds if input_ids is None else input_ids)
+            and isinstance(logits_to_keep, int)
+            and logits_to_keep == 1
+            and not (has_labels or output_gates or output_hidden_states or self.config.output_hidden_states)
+        )
 
         before = None if cache is None else cache.snapshot()
         try:
-            if not needs_every_position and self._reads_in_pieces(inputs_embeds if input_ids is None else input_ids):
+            if in_pieces:
                 backbone = self._read_in_pieces(inputs, attention_mask, cache, use_cache)
             else:
                 backbone = self.model(
@@ -349,9 +358,9 @@ class TriCoreForCausalLM(TriCorePreTrainedModel, TriCoreGenerationMixin):
                 )
             hidden = backbone.last_hidden_state
             kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
-            logits, loss = self.lm_head(hidden[:, kept]), None
+            keeps_all = isinstance(logits_to_keep, int) and logits_to_keep in (0, hidden.shape[1])
+            logits, loss = self.lm_head(hidden if keeps_all else hidden[:, kept]), None
             if has_labels:
-                keeps_all = isinstance(logits_to_keep, int) and logits_to_keep == 0
                 features, head = (logits, None) if keeps_all else (hidden, self.lm_head)
                 loss = loss_in_chunks(count, self.loss_function, features, head, targets, vocab_size, **kwargs)
         except BaseException:
@@ -370,7 +379,7 @@ class TriCoreForCausalLM(TriCorePreTrainedModel, TriCoreGenerationMixin):
             return CausalLMOutputWithGates(**outputs, gates=backbone.gates)
         return CausalLMOutputWithPast(**outputs)
 
-    def _reads_in_pieces(self, inputs: Any) -> bool:
+    def _should_split(self, inputs: Any) -> bool:
         if torch.is_grad_enabled() or torch.compiler.is_compiling() or not isinstance(inputs, Tensor):
             return False
         if inputs.ndim < 2 or inputs.shape[1] == 1 or not inputs.numel():

@@ -16,4 +16,4 @@ def test_the_pipeline_continues_each_prompt_as_if_alone(batch_size, tokenizer, t
     for text, (result,) in zip(TEXTS, results, strict=True):
         expected = model.generate(torch.tensor([list(text.encode())]), **settings)[0].tolist()
         assert result["generated_token_ids"][-len(expected) :] == expected
-    assert generator(text, **settings) == [{"generated_text": tokenizer.decode(expected)}]
+    assert generator(text, **settings) == [{"generated_text": tokenizer.decode(expected, skip_special_tokens=True)}]

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
+from transformers import Cache
 
 from tests.model.helpers import (
     assert_close,
@@ -122,6 +123,15 @@ def test_a_copy_branches_off(duplicate):
     branch = duplicate(cache)
     model(random_ids(1, 2), past_key_values=cache)
     assert_close(model(ids[:, 3:], past_key_values=branch).logits, model(ids).logits[:, 3:])
+
+
+def test_a_cache_made_by_the_code_in_an_older_checkpoint_is_continued_in_place():
+    model, ids = make_model(), random_ids(1, 6)
+    known = cache_after(model, ids[:, :3])
+    older = type("TriCoreCache", (Cache,), {"check_fits": None})(layers=[])
+    older.states, older.seen_tokens, older.checksum = contents(known)
+    assert_close(model(ids[:, 3:], past_key_values=older).logits, model(ids).logits[:, 3:])
+    assert older.seen_tokens == 6
 
 
 def test_detach_cuts_the_history():

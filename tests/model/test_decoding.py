@@ -1,7 +1,10 @@
 """Single tokens through `TriCoreStream`: plain, graphed or compiled, they give the model's own logits."""
 
+import copy
+
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 
 from tests.model.helpers import TEXT_BLOCK, VOCAB, assert_close, cache_after, make_model, random_ids
 from tricore_hf import TriCoreStream, decoding
@@ -84,6 +87,31 @@ def test_hooks_keep_being_called(compilations):
     model.model.layers[0].register_forward_hook(lambda *_: calls.append(1))
     feed_singly(TriCoreStream(model, compile=True), random_ids(1, 5))
     assert (len(calls), compilations) == (5, [])
+
+
+CHANGES = {
+    "a hook": lambda model: model.lm_head.register_forward_hook(lambda module, given, output: -output),
+    "a module": lambda model: setattr(model.base_model.model.model, "norm", torch.nn.Identity()),
+    "a parameter": lambda model: setattr(model.lm_head, "weight", torch.nn.Parameter(-model.lm_head.weight)),
+    "another adapter": lambda model: model.set_adapter("other"),
+    "no adapter": lambda model: model.disable_adapter_layers(),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_a_sped_up_step_notices_a_changed_model(change, monkeypatch):
+    def frozen_step(model, ids, state):
+        return torch.no_grad()(decoding.DecodeStep(copy.deepcopy(model)))
+
+    monkeypatch.setattr(decoding, "compile_step", frozen_step)
+    lora = LoraConfig(target_modules=["out_proj"], init_lora_weights=False)
+    model, ids = get_peft_model(make_model(num_hidden_layers=1), lora), random_ids(1, 8)
+    model.add_adapter("other", lora)
+    stream = TriCoreStream(model, compile=True)
+    feed_singly(stream, ids[:, :4])
+    change(model)
+    expected = model(ids[:, 4:], past_key_values=stream.cache.detach()).logits
+    assert_close(feed_singly(stream, ids[:, 4:]), expected)
 
 
 def test_decoding_goes_on_where_no_compiler_is_installed(monkeypatch):

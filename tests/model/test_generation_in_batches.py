@@ -87,6 +87,16 @@ def test_rows_end_early_in_several_turns(pad):
         ids = torch.cat([output.sequences, torch.randint(END, (4, 2))], 1)
 
 
+@pytest.mark.gpu
+def test_a_saved_batch_with_an_ended_row_continues_on_a_gpu(tmp_path):
+    model = make_model("cuda", torch.float32)
+    first, mask = ending_early(model, torch.randint(END, (4, 3)).cuda(), STEPS, PAD, END)
+    first.past_key_values.save(tmp_path / "state")
+    cache, tokens = TriCoreCache.load(tmp_path / "state"), {"eos_token_id": END, "pad_token_id": PAD}
+    logits = generate(model, first.sequences, 1, past_key_values=cache, **tokens).logits[0]
+    assert_close(logits, logits_alone(model, first.sequences, mask.cuda()))
+
+
 def test_a_row_that_another_criterion_stops_reads_no_filler():
     model, ids = make_model(), torch.randint(END, (2, 3))
     stop = [lambda so_far, *_: torch.tensor([so_far.shape[1] == 4, False])]

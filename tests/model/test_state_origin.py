@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModel, AutoModelForCausalLM
 
 from tests.model.helpers import assert_close, cache_after, make_model, perturb, random_ids
-from tricore_hf import TriCoreCache, TriCoreStream, digest_tricore
+from tricore_hf import TriCoreCache, TriCoreStream, modeling_tricore
 
 IDS = torch.tensor([[3, 4, 5, 6, 7]])
 USES = {
@@ -54,9 +54,11 @@ def test_a_compiled_model_checks_too(model, other, path):
     torch.compiler.reset()
     compiled = torch.compile(model, fullgraph=True, backend="eager")
     assert_close(USES["forward"](compiled, TriCoreCache.load(path)).logits, model(IDS).logits[:, 3:])
-    cache_after(other, IDS[:, :3]).save(path)
-    with pytest.raises(Exception, match="other weights"):
-        USES["forward"](compiled, TriCoreCache.load(path))
+    USES["forward"](compiled, cache_after(copy.deepcopy(model), IDS[:, :3]))
+    (foreign := cache_after(other, IDS[:, :3])).save(path)
+    for cache in (TriCoreCache.load(path), foreign):
+        with pytest.raises(Exception, match="other weights"):
+            USES["forward"](compiled, cache)
 
 
 def test_the_same_weights_take_it_however_they_are_loaded(model, path, tmp_path):
@@ -84,8 +86,8 @@ def test_a_state_that_training_carries_resumes_with_the_weights_saved_beside_it(
 
 
 def test_weights_are_hashed_once_for_a_loaded_state_and_never_for_a_step(model, path, monkeypatch):
-    calls, digest = [], digest_tricore.weights_digest
-    monkeypatch.setattr(digest_tricore, "weights_digest", lambda *given: calls.append(1) or digest(*given))
+    calls, digest = [], modeling_tricore.weights_digest
+    monkeypatch.setattr(modeling_tricore, "weights_digest", lambda *given: calls.append(1) or digest(*given))
     model.generate(IDS, past_key_values=copy.deepcopy(cache_after(model, IDS[:, :3])), max_new_tokens=5)
     assert not calls
     model.generate(IDS, past_key_values=TriCoreCache.load(path), max_new_tokens=5)
