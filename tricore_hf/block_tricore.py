@@ -103,9 +103,11 @@ class Lookback(nn.Module):
 class TriCoreBlock(GradientCheckpointingLayer):
     """Maps hidden states [B, T, D] and a state to new hidden states, the new state and the gates."""
 
-    def __init__(self, config: TriCoreConfig) -> None:
+    fast_decay: Tensor
+
+    def __init__(self, config: TriCoreConfig, layer_idx: int = 0) -> None:
         super().__init__()
-        self.config = config
+        self.config, self.layer_idx = config, layer_idx
         width, heads, size = config.hidden_size, config.num_heads, config.head_dim
         exact = torch.promote_types(torch.get_default_dtype(), torch.float32)  # 16 bits would round the decays
 
@@ -118,7 +120,10 @@ class TriCoreBlock(GradientCheckpointingLayer):
 
         self.address_proj = nn.Linear(width, 4 * heads * size, bias=False)  # W_a, W_q, W_k and W_v, stacked
         self.fast_lr = nn.Parameter(torch.empty(heads, dtype=exact))
-        self.fast_decay = nn.Parameter(torch.empty(heads, dtype=exact))
+        if layer_idx in (config.fixed_decay_layers or ()):  # as a buffer, no loader or trainer can unfreeze it
+            self.register_buffer("fast_decay", torch.empty(heads, dtype=exact))
+        else:
+            self.fast_decay = nn.Parameter(torch.empty(heads, dtype=exact))
         # FSDP fails on the gradient of an empty parameter.
         self.hop = nn.Parameter(torch.empty(config.max_loops, heads, size, size), requires_grad=config.max_loops > 0)
         self.router = nn.Linear(width, config.max_loops + 1)
@@ -149,7 +154,7 @@ class TriCoreBlock(GradientCheckpointingLayer):
         config, exact = self.config, torch.promote_types(self.base_decay.dtype, torch.float32)
         init.copy_(self.base_decay, torch.linspace(-3 if config.text_init else 1, 3, config.hidden_size, dtype=exact))
         init.constant_(self.fast_lr, 2.2)
-        init.copy_(self.fast_decay, torch.tensor(config.fast_decay_per_head, dtype=exact))
+        init.copy_(self.fast_decay, torch.tensor(config.initial_decays(self.layer_idx), dtype=exact))
         for gate, bias in ((self.write_gate, 1.0), (self.trace_gate, config.trace_gate_init)):
             init.normal_(gate.down.weight, std=SMALL_INIT_STD)
             init.constant_(gate.down.bias, bias)
@@ -253,4 +258,6 @@ class TriCoreBlock(GradientCheckpointingLayer):
         logits = torch.stack([self.write_gate(u), self.trace_gate(u)], -1) + (surprise - 0.5)[..., None, None]
         logits = logits.add(self.gate_offset_proj(u).view_as(logits), alpha=config.gate_gain)
         write, trace = (logits if gate_bias is None else logits + gate_bias).sigmoid().unbind(-1)
+        if config.write_threshold:  # a closed gate keeps its gradient, so that it can open again
+            write = write - write.detach() * (write < config.write_threshold)
         return Gates(surprise, write, trace, hop_weights)

@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig
 
 from .settings_tricore import TriCoreSettings
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 ROLE_FIELDS = ("no_write_token_ids", "hold_trace_token_ids", "reset_trace_token_ids")
 # The three settings in which bedrock-tricore differs from the defaults below.
 REFERENCE_SETTINGS: dict[str, Any] = {"role_penalty": 8.0, "fast_decay_init": 4.5, "zero_init_offsets": False}
@@ -67,17 +67,29 @@ class TriCoreConfig(PreTrainedConfig, TriCoreSettings):
         for name, minimum in _MINIMUM.items():
             if getattr(self, name) < minimum:
                 raise ValueError(f"{name} must be at least {minimum}, got {getattr(self, name)}.")
-        if not 0 <= self.dropout < 1:
-            raise ValueError(f"dropout must be at least 0 and less than 1, got {self.dropout}.")
+        for name in ("dropout", "write_threshold"):
+            if not 0 <= getattr(self, name) < 1:
+                raise ValueError(f"{name} must be at least 0 and less than 1, got {getattr(self, name)}.")
+        if not 0 <= self.write_penalty < math.inf:
+            raise ValueError(f"write_penalty must be a finite number of at least 0, got {self.write_penalty}.")
         for name in ("gate_gain", "trace_gate_init", "readout_init"):
             if not math.isfinite(getattr(self, name)):
                 raise ValueError(f"{name} must be a finite number, got {getattr(self, name)}.")
-        decays = self.fast_decay_per_head
+
+    def validate_decays(self) -> None:
+        decays, layers = self.fast_decay_per_head, self.num_hidden_layers
         if len(decays) != self.num_heads or not all(map(math.isfinite, decays)):
             raise ValueError(
                 f"fast_decay_init must be one finite number, or one for each of the {self.num_heads} heads, "
                 f"got {self.fast_decay_init}."
             )
+        by_layer = self.layer_decay_init or []
+        if len(by_layer) > layers or not all(x is None or math.isfinite(x) for x in by_layer):
+            raise ValueError(
+                f"layer_decay_init must hold a finite number or None for at most {layers} layers, got {by_layer}."
+            )
+        if not all(0 <= x < layers for x in self.fixed_decay_layers or ()):
+            raise ValueError(f"fixed_decay_layers must be from 0 to {layers - 1}, got {self.fixed_decay_layers}.")
 
     def validate_roles(self) -> None:
         for name in ROLE_FIELDS:
@@ -95,6 +107,11 @@ class TriCoreConfig(PreTrainedConfig, TriCoreSettings):
     def fast_decay_per_head(self) -> list[float]:
         values = self.fast_decay_init
         return [float(x) for x in values] if isinstance(values, list) else [float(values)] * self.num_heads
+
+    def initial_decays(self, layer: int) -> list[float]:
+        """The logit that each head of this layer starts with."""
+        own = dict(enumerate(self.layer_decay_init or ())).get(layer)
+        return self.fast_decay_per_head if own is None else [float(own)] * self.num_heads
 
     @property
     def role_token_ids(self) -> set[int]:

@@ -1,6 +1,6 @@
-"""The language-model loss, a few rows at a time where the vocabulary is large."""
+"""The language-model loss, a few rows at a time where the vocabulary is large, and the write gate's penalty."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -53,6 +53,30 @@ def next_token_targets(
     # Trainer counts labels without looking at the mask. Where it has counted only this batch, the count can be mended.
     total = num_items_in_batch.to(count.device) if isinstance(num_items_in_batch, Tensor) else num_items_in_batch
     return targets, torch.where((offered != ignore_index).sum() == total, count, total)
+
+
+def penalty_weights(is_labelled: Tensor, unmasked: Tensor | None, position_ids: Tensor | None) -> Tensor:
+    """How much each position [B, T] counts in the write penalty: its document's labels over its document's tokens.
+
+    Each label then brings the mean gate of its own document. The sum is divided by the same count as the labels'
+    losses, so it does not depend on how the documents are padded, packed or split into batches.
+    """
+    is_token = torch.ones_like(is_labelled) if unmasked is None else unmasked.to(is_labelled.device)
+    starts = torch.zeros_like(is_token) if position_ids is None else (position_ids.to(is_token.device) == 0) & is_token
+    document = starts.cumsum(1)
+
+    def in_document(flags: Tensor) -> Tensor:
+        counts = functional.pad(torch.zeros_like(document), (0, 1)).scatter_add(1, document, flags.long())
+        return counts.gather(1, document)
+
+    return is_token * in_document(is_labelled) / in_document(is_token).clamp(min=1)
+
+
+def weighted_writes(writes: Sequence[Tensor], weights: Tensor, count: Tensor | int) -> Tensor:
+    """The write gates, each [B, T, H], averaged over layers and heads, summed by `weights` and divided by `count`."""
+    per_token = torch.stack([x.mean(-1).to(weights.device) for x in writes]).mean(0)
+    count = count.to(weights.device) if isinstance(count, Tensor) else count
+    return (per_token * weights).sum() / (count + (count == 0))
 
 
 def loss_in_chunks(

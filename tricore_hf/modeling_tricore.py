@@ -36,7 +36,7 @@ from .inputs_tricore import (
     repeated_at_pads,
     unmasked_positions,
 )
-from .loss_tricore import loss_in_chunks, next_token_targets
+from .loss_tricore import IGNORED_LABEL, loss_in_chunks, next_token_targets, penalty_weights, weighted_writes
 from .ops_tricore import RESET_TRACE
 from .publishing_tricore import PublishesItsFolder
 
@@ -141,6 +141,15 @@ class TriCorePreTrainedModel(PublishesItsFolder, PreTrainedModel):
         elif isinstance(module, TriCoreBlock | TokenRoles | Lookback):
             module.init_own_weights()  # after its children, whose defaults it overrides
 
+    @property
+    def _penalises_writes(self) -> bool:
+        """Like dropout, the penalty is left out in eval mode, so that a held-out loss is the labels' alone."""
+        return self.training and self.config.write_penalty > 0
+
+    def _write_penalty(self, gates: tuple[Gates, ...], weights: Tensor, count: Tensor | int) -> Tensor:
+        weights = weights.to(gates[-1].write.device)
+        return self.config.write_penalty * weighted_writes([x.write for x in gates], weights, count)
+
     def resize_token_embeddings(self, new_num_tokens: int | None = None, *args: Any, **kwargs: Any) -> nn.Embedding:
         highest = max(self.config.role_token_ids, default=-1)
         if new_num_tokens is not None and new_num_tokens <= highest:
@@ -160,7 +169,7 @@ class TriCoreModel(TriCorePreTrainedModel):
         super().__init__(config)
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
         self.token_roles = TokenRoles(config) if config.use_token_gate_table or config.has_roles else None
-        self.layers = nn.ModuleList(TriCoreBlock(config) for _ in range(config.num_hidden_layers))
+        self.layers = nn.ModuleList(TriCoreBlock(config, i) for i in range(config.num_hidden_layers))
         self.norm = nn.LayerNorm(config.hidden_size)
         self.gradient_checkpointing = False
         self.post_init()
@@ -319,6 +328,7 @@ class TriCoreForCausalLM(TriCorePreTrainedModel, TriCoreGenerationMixin):
                 Labels are still scored at every position, without all their logits being held at once. With 1, and
                 without gradients, a long input is read in pieces.
             shift_labels: [B, T], in place of `labels`. The logits at an unmasked t are scored against shift_labels[t].
+            write_weights: [B, T], for a piece of longer rows: its columns of the whole rows' `penalty_weights`.
 
         The other arguments are those of `TriCoreModel.forward`.
         """
@@ -327,7 +337,7 @@ class TriCoreForCausalLM(TriCorePreTrainedModel, TriCoreGenerationMixin):
         cache = pick_cache(past_key_values, cache)
         inputs = {"input_ids": input_ids, "inputs_embeds": inputs_embeds, "position_ids": position_ids}
         # Not a named parameter, or Trainer would evaluate the loss only on batches that have both kinds of labels.
-        shift_labels = kwargs.pop("shift_labels", None)
+        shift_labels, write_weights = kwargs.pop("shift_labels", None), kwargs.pop("write_weights", None)
         has_labels = labels is not None or shift_labels is not None
         if has_labels:
             shape, unmasked = self.model.check_inputs(input_ids, inputs_embeds, attention_mask, position_ids, cache)
@@ -353,7 +363,7 @@ class TriCoreForCausalLM(TriCorePreTrainedModel, TriCoreGenerationMixin):
                     past_key_values=cache,
                     use_cache=use_cache,
                     output_hidden_states=output_hidden_states,
-                    output_gates=output_gates,
+                    output_gates=output_gates or (has_labels and self._penalises_writes),
                     return_dict=True,
                 )
             hidden = backbone.last_hidden_state
@@ -363,6 +373,11 @@ class TriCoreForCausalLM(TriCorePreTrainedModel, TriCoreGenerationMixin):
             if has_labels:
                 features, head = (logits, None) if keeps_all else (hidden, self.lm_head)
                 loss = loss_in_chunks(count, self.loss_function, features, head, targets, vocab_size, **kwargs)
+            if loss is not None and self._penalises_writes:
+                if write_weights is None:
+                    is_labelled = targets != kwargs.get("ignore_index", IGNORED_LABEL)
+                    write_weights = penalty_weights(is_labelled, unmasked, position_ids)
+                loss = loss + self._write_penalty(backbone.gates, write_weights, count).to(loss.device)
         except BaseException:
             # The logits are where memory runs out, and a retry must not read the same tokens twice.
             if cache is not None and before is not None:
@@ -443,19 +458,28 @@ class TriCoreForSequenceClassification(TriCorePreTrainedModel):
 
         The other arguments are those of `TriCoreModel.forward`.
         """
+        cache, is_penalised = pick_cache(past_key_values, cache), labels is not None and self._penalises_writes
+        if is_penalised:
+            shape, unmasked = self.model.check_inputs(input_ids, inputs_embeds, attention_mask, position_ids, cache)
         backbone = self.model(
             input_ids=input_ids,
             attention_mask=attention_mask,
             position_ids=position_ids,
-            past_key_values=pick_cache(past_key_values, cache),
+            past_key_values=cache,
             inputs_embeds=inputs_embeds,
             use_cache=use_cache,
             output_hidden_states=output_hidden_states,
+            output_gates=is_penalised,
             return_dict=True,
         )
         logits = self.score(backbone.last_hidden_state[:, -1])
+        loss = None if labels is None else self.loss_function(labels, logits, self.config)
+        if is_penalised:
+            is_last = (torch.arange(shape[1], device=logits.device) == shape[1] - 1).expand(shape)
+            weights = penalty_weights(is_last, unmasked, position_ids)
+            loss = loss + self._write_penalty(backbone.gates, weights, shape[0]).to(logits.device)
         return SequenceClassifierOutputWithPast(
-            loss=None if labels is None else self.loss_function(labels, logits, self.config),
+            loss=loss,
             logits=logits,
             hidden_states=backbone.hidden_states,
             **{CACHE_NAME: getattr(backbone, CACHE_NAME)},

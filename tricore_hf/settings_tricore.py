@@ -21,7 +21,11 @@ class TriCoreSettings:
         role_penalty: What a token's role subtracts from its gate's logit. Without one, the gate closes exactly.
         use_token_gate_table: Whether each token id has learned gate offsets, shared by all layers.
         gate_gain: What the learned gate offsets are multiplied by. A smaller gain makes the gates learn more slowly.
+        write_threshold: A write gate below this is exactly 0, so that a long input leaks nothing into the memory.
+        write_penalty: The weight of the mean write gate in the training loss. It teaches the gate to stay closed.
         fast_decay_init: The initial logit of the memory's decay, as one value or one per head. 30 means no decay.
+        layer_decay_init: That logit for each of the first layers, in place of `fast_decay_init`. None skips a layer.
+        fixed_decay_layers: The layers, counted from 0, in which the memory's decay is not trained.
         zero_init_offsets: Whether the query, key, value, hop and gate offsets start at zero or at random.
         trace_gate_init: The initial logit of the trace gate. At 3, each token is first stored under the one before it.
         readout_init: How many times larger than usual the projection of what the memory recalls starts.
@@ -48,8 +52,12 @@ class TriCoreSettings:
     role_penalty: float | int | None = None
     use_token_gate_table: bool = True
     gate_gain: float | int = 8.0
+    write_threshold: float | int = 0.0
+    write_penalty: float | int = 0.0
 
     fast_decay_init: float | int | list[float | int] = 4.5
+    layer_decay_init: list[float | int | None] | None = None
+    fixed_decay_layers: list[int] | None = None
     zero_init_offsets: bool = True
     trace_gate_init: float | int = 0.0
     readout_init: float | int = 1.0

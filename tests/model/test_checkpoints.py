@@ -38,6 +38,7 @@ def test_saving_and_loading_is_exact(device, dtype, tmp_path):
         {"use_token_gate_table": False},
         {"max_loops": 0},
         {"role_penalty": 8, "zero_init_offsets": False, "fast_decay_init": [2.5, 30]},
+        {"write_threshold": 0.5, "write_penalty": 0.1, "layer_decay_init": [None, 2], "fixed_decay_layers": [1]},
         dict.fromkeys(FLAGS, False),
     ],
     ids=str,
@@ -71,7 +72,7 @@ def test_what_a_checkpoint_holds(backbone, tmp_path, monkeypatch):
     files = {"config.json", "model.safetensors", *(path.name for path in code)}
     assert {path.name for path in tmp_path.iterdir()} - {"generation_config.json"} == files
     text = (tmp_path / "config.json").read_text()
-    assert json.loads(text)["format_version"] == 2
+    assert json.loads(text)["format_version"] == 3
     auto_classes = {"AutoConfig", "AutoModel", "AutoModelForCausalLM", "AutoModelForSequenceClassification"}
     assert json.loads(text)["auto_map"].keys() == auto_classes
     assert "numba" not in text
@@ -86,6 +87,6 @@ def test_roles_given_when_loading_take_effect(tmp_path):
 def test_a_newer_format_is_refused(tmp_path):
     make_model().save_pretrained(tmp_path)
     path = tmp_path / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 3}))
-    with pytest.raises(ValueError, match=r"format version 3.*Upgrade"):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 4}))
+    with pytest.raises(ValueError, match=r"format version 4.*Upgrade"):
         AutoModelForCausalLM.from_pretrained(tmp_path)

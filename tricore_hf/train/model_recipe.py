@@ -14,6 +14,8 @@ _SETTINGS_OF = {
     "mamba2": _SHAPE | {"dropout", "head_dim", "settings"},
     "gated_deltanet": _SHAPE | {"dropout", "head_dim", "mlp_ratio", "settings"},
 }
+# What fine-tuning may change in its parent, because no weight depends on it.
+RETUNABLE = ("dropout", "write_threshold", "write_penalty")
 BUILT_IN_ARCHITECTURES = tuple(_SETTINGS_OF)
 # Far beyond any model that has been trained. Building even an empty one of a larger size could take hours.
 _LARGEST = {"hidden_size": 2**20, "num_hidden_layers": 2**10, "num_heads": 2**12, "mlp_ratio": 2**10}

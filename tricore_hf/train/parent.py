@@ -10,7 +10,7 @@ from transformers.utils import has_file
 
 from tricore_hf.loading import load_tokenizer, load_weights, locate
 from tricore_hf.settings_tricore import TriCoreSettings
-from tricore_hf.train.model_recipe import ModelRecipe
+from tricore_hf.train.model_recipe import RETUNABLE, ModelRecipe
 from tricore_hf.train.recipe import Recipe
 
 if TYPE_CHECKING:
@@ -25,11 +25,11 @@ def _config(name: str) -> PreTrainedConfig:
 
 
 def inherit_shape(recipe: Recipe, name: str, given: Mapping[str, Any]) -> Recipe:
-    """The recipe with the parent's model. Of the model's options that were `given`, only dropout may differ from it."""
+    """The recipe with the parent's model. Of the model's options that were `given`, only `RETUNABLE` may differ."""
     config = _config(name)
     model = ModelRecipe(**{x.name: getattr(config, x.name) for x in fields(TriCoreSettings)})
     for option, value in given.items():
-        if option != "dropout" and value is not None and value != getattr(model, option):
+        if option not in RETUNABLE and value is not None and value != getattr(model, option):
             raise ValueError(
                 f"--model.{option} is {value}, and {name} has {getattr(model, option)}. --init_from brings the "
                 "model's shape, so remove that option."
@@ -51,14 +51,15 @@ def with_parents_tokenizer(recipe: Recipe) -> Recipe:
 
 
 def load_parent(recipe: Recipe, source: "Source") -> PreTrainedModel:
-    """The parent in fp32 on the CPU, with the recipe's dropout."""
-    name = str(recipe.init_from)
-    if inherit_shape(recipe, name, {}).changed({"dropout": recipe.model.dropout}).model != recipe.model:
+    """The parent in fp32 on the CPU, with the recipe's dropout and write gate."""
+    name, retuned = str(recipe.init_from), {x: getattr(recipe.model, x) for x in RETUNABLE}
+    if inherit_shape(recipe, name, {}).changed(retuned).model != recipe.model:
         raise ValueError(f"The recipe's model is not that of {name}. Make the recipe with `presets.make_recipe`.")
     model = load_weights(name, dtype=torch.float32)
     if model.config.vocab_size < source.vocab_size:
         raise ValueError(f"{name} knows {model.config.vocab_size} token ids, and the data has {source.vocab_size}.")
     if not recipe.is_text and load_tokenizer(name).get_vocab() != source.tokenizer.get_vocab():
         raise ValueError(f"{name} has another vocabulary than the task, so its ids would mean other words.")
-    model.config.dropout, model.config.use_cache = recipe.model.dropout, True  # Trainer leaves the cache off
+    model.config.update(retuned | {"use_cache": True})  # Trainer leaves the cache off
+    model.config.validate()
     return model

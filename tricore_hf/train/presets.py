@@ -4,7 +4,7 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from tricore_hf.train.model_recipe import ModelRecipe, settings_of
+from tricore_hf.train.model_recipe import RETUNABLE, ModelRecipe, settings_of
 from tricore_hf.train.protocols import FINE_TUNING, TEXT_MODEL, Settings
 from tricore_hf.train.recipe import Recipe
 from tricore_hf.train.recipe_files import read_recipe_file
@@ -79,7 +79,6 @@ def options_of(recipe: Recipe) -> dict[str, Any]:
         del values["steps"]
     if not recipe.is_text:
         defaults["mixed_precision"] = recipe.mixed_precision and "no"
-    # A parent brings the model, and has only its dropout changed.
-    settable = {f"model.{x}" for x in ({"dropout"} if recipe.init_from else settings_of(architecture))}
+    settable = {f"model.{x}" for x in (RETUNABLE if recipe.init_from else settings_of(architecture))}
     names = [name for name in values if name in settable or not name.startswith("model.")]
     return chosen | {name: values[name] for name in names if values[name] != defaults[name]}

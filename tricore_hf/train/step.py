@@ -61,7 +61,8 @@ class Stepper:
         self.optimizer = build_optimizer(model, recipe, self.graphed, muon_dtype)
         self.scaler = torch.amp.GradScaler(accelerator.device.type, enabled=recipe.mixed_precision == "fp16")
         # TriCore computes its own loss, without holding all the logits.
-        self._has_own_loss = model.config.model_type == "tricore" and not next_token_weight
+        self._is_tricore = model.config.model_type == "tricore"
+        self._has_own_loss = self._is_tricore and not next_token_weight
         self._cross_entropy = _cross_entropy
         if recipe.compile and accelerator.device.type == "cuda":  # or the logits are copied to fp32 and read five times
             self._cross_entropy = torch.compile(_cross_entropy, dynamic=False)
@@ -89,8 +90,10 @@ class Stepper:
         with torch.autocast(ids.device.type, dtype, enabled=dtype is not None):
             if self._has_own_loss:
                 return self.model(ids, **inputs, shift_labels=targets, logits_to_keep=1).loss
-            logits = self.model(ids, **inputs).logits
-        loss = self._cross_entropy(logits, targets)
+            # TriCore's own loss holds its write penalty.
+            output = self.model(ids, **inputs, **{"shift_labels": targets} if self._is_tricore else {})
+        logits = output.logits
+        loss = output.loss if self._is_tricore else self._cross_entropy(logits, targets)
         if self.next_token_weight:
             loss = loss + self.next_token_weight * self._cross_entropy(logits, shifted(ids))
         return loss
