@@ -2,65 +2,22 @@
 
 import hashlib
 import json
-import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 
 from tricore_hf.data.corpus.account import Account
-from tricore_hf.data.corpus.columns import holds_words, plain_name, text_column
-from tricore_hf.data.corpus.files import PIECE_LENGTH, TABLE_FORMATS, file_format, naming_errors, text_pieces
+from tricore_hf.data.corpus.copies import Copies
+from tricore_hf.data.corpus.files import TABLE_FORMATS, Document, file_format, naming_errors, text_pieces
 from tricore_hf.data.corpus.folders import Listing, choose_split, is_divided, list_folder, splits_in, visible_files
 from tricore_hf.data.corpus.hub_dataset import dataset_rows, declares_configs, hub_revision
 from tricore_hf.data.corpus.locations import absolute, is_hub_name
-from tricore_hf.data.corpus.rows import ROWS_PER_READ, Row, table_rows
+from tricore_hf.data.corpus.row_texts import is_metadata, row_documents
+from tricore_hf.data.corpus.rows import table_rows
 
-Document = Iterable[str]  # in pieces, so that it need not fit in memory
 _HASHED_BYTES = 2**31  # files past this many bytes are recognised by their sizes and times, so that a start stays quick
-
-
-def _row_text(row: Row, column: str) -> str:
-    """A writer may leave out a null cell, but a row with other text in it has probably renamed the column."""
-    text = row.cells.get(column)
-    if isinstance(text, str):
-        return text
-    if column not in row.cells and any(holds_words(x) or isinstance(x, list | dict) for x in row.cells.values()):
-        raise ValueError(f"{row.place} has no {column!r}, only {list(row.cells)}. Give every row that column.")
-    if text is None or (isinstance(text, float) and math.isnan(text)):
-        return ""
-    raise ValueError(f"{row.place} of the column {column!r} is not text: {text!r:.60}. Mend it, or see --text_column.")
-
-
-def _row_documents(name: str | Path, rows: Iterator[Row], wanted: str | None, account: Account) -> Iterator[Document]:
-    with naming_errors(name):
-        first_rows = list(islice(rows, ROWS_PER_READ))
-        if not any(x.cells for x in first_rows):
-            return
-        column = text_column([x.cells for x in first_rows], wanted)
-        if column not in account.columns:
-            account.columns.append(column)
-        for row in chain(first_rows, rows):
-            text = _row_text(row, column)
-            if not text or text.isspace():
-                account.skip_row("blank")
-                continue
-            try:
-                text.isascii() or text.encode()
-            except UnicodeEncodeError as error:  # JSON can spell half a character
-                raise ValueError(f"{row.place} holds half a character ({error.reason}). Mend or remove it.") from error
-            text = text.replace("\r\n", "\n").replace("\r", "\n")
-            yield [text[start : start + PIECE_LENGTH] for start in range(0, len(text), PIECE_LENGTH)]
-
-
-def _digest(documents: Iterable[Document]) -> bytes:
-    digest = hashlib.sha256()
-    for document in documents:
-        for piece in document:
-            digest.update(piece.encode())
-        digest.update(b"\xff")
-    return digest.digest()
 
 
 @dataclass(frozen=True)
@@ -159,36 +116,24 @@ class Corpus:
         account.revision, account.split = self.revision, self.split or self.default_split
         account.hub_id = self.location if self.revision else None
         rows = dataset_rows(absolute(self.location), self.config, account)
-        yield from _row_documents(self.location, rows, self.column, account)
+        yield from row_documents(self.location, rows, self.column, account)
 
     def _file_documents(self, path: Path, account: Account) -> Iterator[Document]:
         if file_format(path) in TABLE_FORMATS or (self.split and file_format(path) == ".txt"):  # as `load_dataset` does
-            yield from _row_documents(path, self._rows(path, account), self.column, account)
+            rows = table_rows(path, account, [self.column] if self.column else [], self.encoding)
+            yield from row_documents(path, rows, self.column, account)
         elif first := next(pieces := text_pieces(path, self.encoding), ""):
             yield chain([first], pieces)
-
-    def _rows(self, path: Path, account: Account) -> Iterator[Row]:
-        return table_rows(path, account, [self.column] if self.column else [], self.encoding)
-
-    def _is_metadata(self, path: Path) -> bool:
-        """Whether it is a JSON file without the text column that is one object, or holds only single words."""
-        if not self.is_folder or self.include or path.suffix.lower() != ".json":
-            return False
-        with naming_errors(path):
-            rows = [x.cells for x in islice(self._rows(path, Account()), ROWS_PER_READ)]
-        if any(plain_name(name) == plain_name(self.column or "text") for row in rows for name in row):
-            return False
-        cells = [x for row in rows for x in row.values()]
-        return len(rows) == 1 or not any(isinstance(x, list | dict) or (holds_words(x) and " " in x) for x in cells)
 
     def _local_documents(self, listing: Listing, account: Account) -> Iterator[Document]:
         account.split = listing.split
         for why, name in listing.skipped:
             account.skip_file(why, name)
-        copies = _Copies(self)
+        copies = Copies(lambda path: self._file_documents(path, Account()))
         for name in listing.files:
             path = listing.root / name
-            if self._is_metadata(path):
+            may_be_metadata = self.is_folder and not self.include and path.suffix.lower() == ".json"
+            if may_be_metadata and is_metadata(path, self.column, self.encoding):
                 account.skip_file("metadata", name)
             elif len(listing.files) > 1 and copies.has_seen(path):
                 account.skip_file("a copy of an earlier file", name)
@@ -198,26 +143,3 @@ class Corpus:
                 account.files += 1
                 yield first
                 yield from documents
-
-
-class _Copies:
-    """Finds files with the same text, however it is stored. Only those that start alike are read to their ends."""
-
-    def __init__(self, corpus: Corpus) -> None:
-        self.documents = lambda path: corpus._file_documents(path, Account())
-        self.first_with_start: dict[bytes, Path | None] = {}
-        self.digests: set[bytes] = set()
-
-    def has_seen(self, path: Path) -> bool:
-        if (first := next(self.documents(path), None)) is None:
-            return False
-        start = _digest([islice(first, 1)])
-        if start not in self.first_with_start:
-            self.first_with_start[start] = path
-            return False
-        if earlier := self.first_with_start[start]:
-            self.digests.add(_digest(self.documents(earlier)))
-            self.first_with_start[start] = None
-        count = len(self.digests)
-        self.digests.add(_digest(self.documents(path)))
-        return len(self.digests) == count

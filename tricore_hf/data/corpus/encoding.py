@@ -5,6 +5,7 @@ Runs are recognised by a hash of these records, so their layout and their values
 """
 
 import re
+import unicodedata
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,10 +14,10 @@ from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
-from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from tricore_hf.data.corpus.documents import Document
+from tricore_hf.data.corpus.files import Document
 from tricore_hf.data.tokenizers import is_byte_tokenizer, vocabulary_size
 
 _OVERLAP = 1024  # characters before a cut that are encoded with both pieces
@@ -71,7 +72,7 @@ def plain_backend(tokenizer: PreTrainedTokenizerFast) -> Tokenizer:
 
 def _spelled_lengths(backend: Tokenizer, size: int) -> np.ndarray | None:
     """The bytes in each token of a byte-level tokenizer, which spare it the slow work of tracking offsets."""
-    if backend.normalizer is not None or not isinstance(backend.decoder, decoders.ByteLevel):
+    if not (isinstance(backend.normalizer, normalizers.NFC | None) and isinstance(backend.decoder, decoders.ByteLevel)):
         return None
     lengths, vocabulary = np.zeros(size, np.int64), backend.get_vocab()
     lengths[list(vocabulary.values())] = list(map(len, vocabulary))
@@ -101,13 +102,15 @@ class _Subwords:
 
         A character counts towards the first token that touches it, and text that is dropped towards a neighbour.
         """
-        lengths = self.lengths
+        joined = "".join(texts)
+        is_unchanged = self.backend.normalizer is None or unicodedata.is_normalized("NFC", joined)
+        lengths = self.lengths if is_unchanged else None
         encode = self.backend.encode_batch if lengths is None else self.backend.encode_batch_fast
         encodings = encode(texts, add_special_tokens=False)
         counts = np.fromiter(map(len, encodings), np.int64, len(texts))
         bounds = np.concatenate([[0], np.cumsum(counts)])
         ids = np.fromiter(chain.from_iterable(x.ids for x in encodings), np.int64, bounds[-1])
-        data = np.frombuffer("".join(texts).encode() + b"\0", np.uint8)
+        data = np.frombuffer(joined.encode() + b"\0", np.uint8)
         is_inside_character, has_tokens = (data & 0xC0) == 0x80, counts > 0
         firsts = bounds[:-1][has_tokens]
         if lengths is not None:

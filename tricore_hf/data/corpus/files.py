@@ -3,13 +3,14 @@
 import codecs
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
 from tricore_hf.data.corpus.options import encoding_name
 
+Document = Iterable[str]  # in pieces, so that it need not fit in memory
 PIECE_LENGTH = 2**16  # characters
 TEXT_FORMATS = (".txt", ".md")
 TABLE_FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow")

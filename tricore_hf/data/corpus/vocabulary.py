@@ -6,7 +6,8 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, train
 from transformers import PreTrainedTokenizerFast
 
 from tricore_hf.data.corpus.cache import Details, cached
-from tricore_hf.data.corpus.documents import Corpus, Document
+from tricore_hf.data.corpus.documents import Corpus
+from tricore_hf.data.corpus.files import Document
 from tricore_hf.data.tokenizers import END_OF_DOCUMENT, PAD, own_tokenizer
 
 # No token crosses these: a word with its contraction and the character before it, up to three digits, punctuation with
