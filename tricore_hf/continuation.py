@@ -13,7 +13,6 @@ from transformers.generation import BaseStreamer
 
 from tricore_hf.cache_tricore import layer_state_shapes
 from tricore_hf.inputs_tricore import pieces
-from tricore_hf.prompts import check_length
 from tricore_hf.streaming import TriCoreStream
 
 DEFAULT_NEW_TOKENS = 200
@@ -47,7 +46,6 @@ class Continuation:
         self.length: int = (
             ids.shape[1] + changes["max_new_tokens"] if "max_new_tokens" in changes else stored.max_length
         )
-        check_length(model, self.length)
 
         self.samples: int = samples or stored.num_return_sequences or 1
         self.beams: int = stored.num_beams or 1

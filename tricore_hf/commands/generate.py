@@ -51,11 +51,12 @@ def run(
 
     from tricore_hf.continuation import Continuation
     from tricore_hf.loading import load_model
-    from tricore_hf.prompts import encode_prompt, reads_programs
+    from tricore_hf.prompts import check_length, encode_prompt, reads_programs
 
     model, tokenizer = load_model(checkpoint, device)
     settings = {"max_new_tokens": max_new_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p}
     continuation = Continuation(model, encode_prompt(tokenizer, prompt), samples, **settings)
+    check_length(model, continuation.length)
     shown = {"skip_special_tokens": not reads_programs(tokenizer)}
     printer = TextStreamer(tokenizer, **shown) if continuation.can_be_streamed else None
     if seed is not None:
