@@ -2,6 +2,9 @@
 
 Indexing every axis gives a one-lane vector, indexing all but the last gives the row as a vector, and fewer indices give
 a view. Assignments broadcast. Integer arrays give plain integers. Nothing checks bounds: `launch` checks the sizes.
+
+A "wide" array is one of fp32 that may be stored as bf16. Which it is is known only at run time, so that training in
+bf16 and scoring in fp32 share one compilation.
 """
 
 import operator
@@ -22,24 +25,29 @@ CACHE_LINE = 64
 class ArrayType(types.Type):
     """`shape` has None for each size that is known only at run time. Only `tiles` understands `transposed`."""
 
-    def __init__(self, dtype: Any, shape: tuple[Any, ...], transposed: bool = False) -> None:
-        self.dtype, self.shape, self.transposed = dtype, shape, transposed
-        super().__init__(f"Array({dtype}, {shape}, {transposed})")
+    def __init__(self, dtype: Any, shape: tuple[Any, ...], transposed: bool = False, wide: bool = False) -> None:
+        self.dtype, self.shape, self.transposed, self.wide = dtype, shape, transposed, wide
+        self.field_count = len(shape) + wide  # after the pointer: the sizes, then a wide array's bytes per number
+        super().__init__(f"Array({dtype}, {shape}, {transposed}, {wide})")
 
 
 @register_model(ArrayType)
 class _ArrayModel(models.PrimitiveModel):
     def __init__(self, manager: Any, array: ArrayType) -> None:
         pointer = manager[array.dtype].get_value_type().as_pointer()
-        super().__init__(manager, array, ir.LiteralStructType([pointer] + [INT64] * len(array.shape)))
+        super().__init__(manager, array, ir.LiteralStructType([pointer] + [INT64] * array.field_count))
 
 
-def make_array(builder: Any, pointer: Any, sizes: list[Any]) -> Any:
-    return cgutils.make_anonymous_struct(builder, [pointer, *sizes])
+def make_array(builder: Any, pointer: Any, fields: list[Any]) -> Any:
+    return cgutils.make_anonymous_struct(builder, [pointer, *fields])
 
 
 def _sizes(builder: Any, kind: ArrayType, array: Any) -> list[Any]:
     return [builder.extract_value(array, 1 + axis) if n is None else INT64(n) for axis, n in enumerate(kind.shape)]
+
+
+def _item_size(builder: Any, kind: ArrayType, array: Any) -> Any:
+    return builder.extract_value(array, kind.field_count)
 
 
 def address(builder: Any, kind: ArrayType, array: Any, indices: list[Any]) -> Any:
@@ -48,7 +56,11 @@ def address(builder: Any, kind: ArrayType, array: Any, indices: list[Any]) -> An
         offset = builder.mul(offset, size, flags=["nsw"])
         if axis < len(indices):
             offset = builder.add(offset, indices[axis], flags=["nsw"])
-    return builder.gep(builder.extract_value(array, 0), [offset])
+    start = builder.extract_value(array, 0)
+    if not kind.wide:
+        return builder.gep(start, [offset])
+    offset = builder.mul(offset, _item_size(builder, kind, array), flags=["nsw"])
+    return builder.bitcast(builder.gep(builder.bitcast(start, cgutils.voidptr_t), [offset]), start.type)
 
 
 def load(builder: Any, pointer: Any, lanes: int) -> Any:
@@ -59,12 +71,38 @@ def store(builder: Any, pointer: Any, vector: Any) -> None:
     builder.store(vector, builder.bitcast(pointer, vector.type.as_pointer()), align=4)
 
 
+def _bits(lanes: int, width: int) -> Any:
+    return ir.VectorType(ir.IntType(width), lanes)
+
+
+def _load_bf16(builder: Any, pointer: Any, lanes: int) -> Any:
+    short, long = _bits(lanes, 16), _bits(lanes, 32)
+    bits = builder.zext(builder.load(builder.bitcast(pointer, short.as_pointer()), align=2), long)
+    return builder.bitcast(builder.shl(bits, long([16] * lanes)), ir.VectorType(ir.FloatType(), lanes))
+
+
+def _store_bf16(builder: Any, pointer: Any, vector: Any) -> None:
+    """Round to the nearest, and ties to even, as torch does."""
+    lanes = vector.type.count
+    short, long = _bits(lanes, 16), _bits(lanes, 32)
+    bits, sixteen = builder.bitcast(vector, long), long([16] * lanes)
+    is_odd = builder.and_(builder.lshr(bits, sixteen), long([1] * lanes))
+    rounded = builder.add(builder.add(bits, long([0x7FFF] * lanes)), is_odd)
+    # Rounding would carry some NaNs over into zero.
+    rounded = builder.select(builder.fcmp_unordered("uno", vector, vector), long([-1] * lanes), rounded)
+    builder.store(builder.trunc(builder.lshr(rounded, sixteen), short), builder.bitcast(pointer, short.as_pointer()), 2)
+
+
+def _if_bf16(builder: Any, kind: ArrayType, array: Any) -> Any:
+    return builder.if_else(builder.icmp_signed("==", _item_size(builder, kind, array), INT64(2)))
+
+
 def _item_type(array: Any, index: Any) -> Any:
     if not isinstance(array, ArrayType) or array.transposed:
         return None
     rest = array.shape[len(index) if isinstance(index, types.BaseTuple) else 1 :]
     if len(rest) > 1:
-        return ArrayType(array.dtype, rest)
+        return ArrayType(array.dtype, rest, wide=array.wide)
     return array.dtype if isinstance(array.dtype, types.Integer) else VectorType(array.dtype, rest[0] if rest else 1)
 
 
@@ -84,15 +122,31 @@ type_callable(len)(lambda _: lambda array: types.int64 if isinstance(array, Arra
 @lower_builtin(operator.getitem, ArrayType, types.Any)
 def _get_item(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     pointer, item = _item_address(context, builder, signature, values), signature.return_type
+    kind, array = signature.args[0], values[0]
     if isinstance(item, ArrayType):
-        return make_array(builder, pointer, _sizes(builder, signature.args[0], values[0])[-len(item.shape) :])
-    return load(builder, pointer, item.lanes) if isinstance(item, VectorType) else builder.load(pointer)
+        sizes = _sizes(builder, kind, array)[-len(item.shape) :]
+        return make_array(builder, pointer, [*sizes, _item_size(builder, kind, array)] if kind.wide else sizes)
+    if not kind.wide:
+        return load(builder, pointer, item.lanes) if isinstance(item, VectorType) else builder.load(pointer)
+    result = cgutils.alloca_once(builder, context.get_value_type(item))
+    with _if_bf16(builder, kind, array) as branches:
+        for branch, read in zip(branches, (_load_bf16, load), strict=True):
+            with branch:
+                builder.store(read(builder, pointer, item.lanes), result)
+    return builder.load(result)
 
 
 @lower_builtin(operator.setitem, ArrayType, types.Any, types.Any)
 def _set_item(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     vector = broadcast(context, builder, values[2], signature.args[2], _item_type(*signature.args[:2]))
-    store(builder, _item_address(context, builder, signature, values), vector)
+    pointer = _item_address(context, builder, signature, values)
+    if signature.args[0].wide:
+        with _if_bf16(builder, signature.args[0], values[0]) as branches:
+            for branch, write in zip(branches, (_store_bf16, store), strict=True):
+                with branch:
+                    write(builder, pointer, vector)
+    else:
+        store(builder, pointer, vector)
     return context.get_dummy_value()
 
 
@@ -113,7 +167,7 @@ class _ArrayAttributes(AttributeTemplate):
         return types.UniTuple(types.int64, len(array.shape))
 
     def resolve_T(self, array: ArrayType) -> ArrayType:
-        return ArrayType(array.dtype, array.shape, not array.transposed)
+        return ArrayType(array.dtype, array.shape, not array.transposed, array.wide)
 
 
 lower_getattr(ArrayType, "lanes")(lambda context, builder, kind, array: INT64(kind.shape[-1]))

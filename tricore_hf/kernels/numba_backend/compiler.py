@@ -21,7 +21,7 @@ from tricore_hf.kernels.numba_backend.vectors import INT32, INT64, intrinsic
 
 Parameters = tuple[tuple[str, Any], ...]  # names and Numba types
 
-# The threads of one launch share a block of int64: these four, then each argument. An array is its address and sizes.
+# The threads of one launch share a block of int64: these four, then each argument. An array is its address and fields.
 HEADER = TASK_COUNT, NEXT_TASK, FINISHED_TASKS, NEXT_WORKER = range(4)
 FLUSH_DENORMALS = 0x8040  # the FTZ and DAZ bits of MXCSR
 IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
@@ -81,7 +81,7 @@ def _unpacker(parameters: Parameters, function: Callable[..., None]) -> Any:
             arguments[name] = next(fields)
             if isinstance(kind, ArrayType):
                 pointer = builder.inttoptr(arguments[name], context.get_value_type(kind.dtype).as_pointer())
-                arguments[name] = make_array(builder, pointer, [next(fields) for _ in kind.shape])
+                arguments[name] = make_array(builder, pointer, [next(fields) for _ in range(kind.field_count)])
         return context.make_tuple(builder, result, [arguments[name] for name in wanted])
 
     def unpack(_: Any, block: Any) -> Any:

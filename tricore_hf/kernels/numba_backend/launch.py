@@ -2,8 +2,9 @@
 
 A kernel is a function `(task, worker, *arguments)` that is called once for each task, in any order and on any thread.
 `worker` numbers the threads that got a task. Each argument is an int or an `Annotated[Array, layout]`, where the layout
-names the axes. Sizes in capitals, and numbers, are compiled in. An optional `finish` runs once after all tasks, on the
-arguments that it names: sums across tasks happen there, in a fixed order.
+names the axes. Sizes in capitals, and numbers, are compiled in. After the layout may come a dtype, or `WIDE` for an
+array that may be bf16. An optional `finish` runs once after all tasks, on the arguments that it names: sums across
+tasks happen there, in a fixed order.
 """
 
 import array
@@ -23,6 +24,7 @@ from tricore_hf.kernels.numba_backend.threads import run_on_threads
 from tricore_hf.kernels.numba_backend.vectors import jitted
 
 Events = Annotated[Array, "batch length", torch.uint8]
+WIDE = "wide"
 CPU = torch.device("cpu")
 NUMBA_TYPES = {torch.float32: types.float32, torch.float64: types.float64, torch.uint8: types.uint8}
 
@@ -40,6 +42,7 @@ class _Slot(NamedTuple):
     dtype: torch.dtype | None
     shape: list[int]
     elements: int
+    wide: bool
 
 
 @functools.lru_cache(maxsize=256)
@@ -54,16 +57,17 @@ def _prepare(
     for name, annotation in list(run.__annotations__.items())[2:-1]:  # all but task, worker and the result
         kind: Any = types.int64
         element: Any = None
-        shape = []
+        shape, wide = [], False
         if annotation is not int:
-            layout, *own_dtype = annotation.__metadata__
-            axes, element = layout.split(), own_dtype[0] if own_dtype else dtype
+            layout, *marks = annotation.__metadata__
+            axes, element = layout.split(), next((x for x in marks if isinstance(x, torch.dtype)), dtype)
+            wide = WIDE in marks and dtype is torch.float32
             shape = [int(axis) if axis.isdigit() else sizes[axis] for axis in axes]
             compiled_in = tuple(None if axis.islower() else size for axis, size in zip(axes, shape, strict=True))
-            kind = ArrayType(NUMBA_TYPES[element], compiled_in)
+            kind = ArrayType(NUMBA_TYPES[element], compiled_in, wide=wide)
         parameters.append((name, kind))
-        slots.append(_Slot(name, len(block), element, shape, math.prod(shape)))
-        block.extend([0, *shape])
+        slots.append(_Slot(name, len(block), element, shape, math.prod(shape), wide))
+        block.extend([0, *shape] + [dtype.itemsize] * wide)
     with global_compiler_lock:
         return compile_kernel(run, finish, tuple(parameters)), block, slots
 
@@ -78,7 +82,7 @@ def launch(
     threads: int,
     finish: Callable[..., None] = _nothing,
 ) -> None:
-    """Run a kernel in `dtype` on contiguous tensors. Those of another dtype go through a copy.
+    """Run a kernel in `dtype` on contiguous tensors. Those of a dtype that it cannot take go through a copy.
 
     The kernel's arguments are the inputs, then the outputs, then any scratch arrays, which are allocated here.
     """
@@ -87,13 +91,15 @@ def launch(
     block[TASK_COUNT] = tasks
     for slot in slots[len(arguments) :]:
         arguments += (torch.empty(slot.elements, dtype=dtype, device=CPU),)
-    for argument, (name, position, element, shape, elements) in zip(arguments, slots, strict=True):
+    for argument, (name, position, element, shape, elements, wide) in zip(arguments, slots, strict=True):
         if element is None:
             block[position] = argument
             continue
         if argument.numel() != elements or not argument.is_cpu:
             raise ValueError(f"{name} is {list(argument.shape)} on {argument.device}, and must be {shape} on the CPU.")
-        if argument.dtype is not element:
+        if wide and argument.dtype is torch.bfloat16:
+            block[position + 1 + len(shape)] = torch.bfloat16.itemsize
+        elif argument.dtype is not element:
             is_output = position >= slots[len(inputs)].position
             copy = torch.empty_like(argument, dtype=element) if is_output else argument.to(element)
             copies.append((argument, copy, is_output))

@@ -8,6 +8,7 @@ means to token i.
 from typing import Annotated, NamedTuple
 
 from tricore_hf.kernels.numba_backend.arrays import Array, prefetch, tile
+from tricore_hf.kernels.numba_backend.launch import WIDE
 from tricore_hf.kernels.numba_backend.tiles import multiply, multiply_add, transpose
 from tricore_hf.kernels.numba_backend.vectors import (
     Vector,
@@ -23,7 +24,7 @@ from tricore_hf.ops_tricore import PAD, START
 
 CHUNK = 16
 
-PerToken = Annotated[Array, "batch length heads SIZE"]
+PerToken = Annotated[Array, "batch length heads SIZE", WIDE]
 Rate = Annotated[Array, "batch length heads"]
 LogDecay = Annotated[Array, "heads 1"]
 Hops = Annotated[Array, "hops heads SIZE SIZE"]

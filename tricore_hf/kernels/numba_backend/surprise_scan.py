@@ -7,12 +7,12 @@ from typing import Annotated, Any
 from torch import Tensor
 
 from tricore_hf.kernels.numba_backend.arrays import Array
-from tricore_hf.kernels.numba_backend.launch import Events, launch
+from tricore_hf.kernels.numba_backend.launch import WIDE, Events, launch
 from tricore_hf.kernels.numba_backend.threads import thread_count
 from tricore_hf.kernels.numba_backend.vectors import Vector, absolute, inlined, jitted, sigmoid, total, where, zeros
 from tricore_hf.ops_tricore import PAD, START
 
-Inputs = Annotated[Array, "batch length 2 blocks LANES"]
+Inputs = Annotated[Array, "batch length 2 blocks LANES", WIDE]
 Decay = Annotated[Array, "blocks LANES"]
 State = Annotated[Array, "batch blocks LANES"]
 Summaries = Annotated[Array, "batch length blocks LANES"]

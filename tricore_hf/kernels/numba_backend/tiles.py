@@ -80,6 +80,7 @@ def _check_product(out: Any, left: Any, right: Any) -> None:
     assert (out.shape, depth) == ((rows, right.shape[1]), right.shape[0])
     assert not out.transposed
     assert not right.transposed
+    assert not any(x.wide for x in (out, left, right))
 
 
 @intrinsic
@@ -100,6 +101,7 @@ def multiply_add(_: Any, out: Any, left: Any, right: Any, keep: Any) -> Any:
 def transpose(_: Any, out: Any, source: Any) -> Any:
     """out ← sourceᵀ."""
     assert out.shape == source.shape[::-1]
+    assert not any(x.wide for x in (out, source))
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         lanes, _budget = _registers(context, out.dtype)

@@ -8,15 +8,15 @@ from typing import Annotated, Any
 from torch import Tensor
 
 from tricore_hf.kernels.numba_backend.arrays import Array, prefetch
-from tricore_hf.kernels.numba_backend.launch import Events, launch
+from tricore_hf.kernels.numba_backend.launch import WIDE, Events, launch
 from tricore_hf.kernels.numba_backend.threads import thread_count
 from tricore_hf.kernels.numba_backend.vectors import Vector, inlined, jitted, total, unit, where
 from tricore_hf.ops_tricore import OFFSET_SCALE, PAD, RESET_TRACE, START
 
-Addresses = Annotated[Array, "batch length 4 heads SIZE"]
+Addresses = Annotated[Array, "batch length 4 heads SIZE", WIDE]
 Gate = Annotated[Array, "batch length heads"]
 State = Annotated[Array, "batch heads SIZE"]
-PerToken = Annotated[Array, "batch length heads SIZE"]
+PerToken = Annotated[Array, "batch length heads SIZE", WIDE]
 
 ROLES = 4
 BASE, QUERY, KEY, VALUE = range(ROLES)
