@@ -57,13 +57,13 @@ def _contiguous(arguments: Sequence[Any]) -> list[Any]:
 
 
 def _is_observed(tensor: Tensor) -> bool:
-    """Whether autograd, a compiler, a tracer or a tensor subclass needs to see the call."""
+    """Whether a compiler, a tracer or a tensor subclass needs to see the call."""
     return (
-        torch.is_grad_enabled()
-        or torch.compiler.is_compiling()
+        torch.compiler.is_compiling()
         or torch.jit.is_tracing()
         or type(tensor) is not Tensor
         or torch._C._len_torch_dispatch_stack() > 0
+        or not torch._C._has_storage(tensor)  # a batch of gradients
     )
 
 
@@ -163,16 +163,27 @@ def _define(
         tensors, results = saved[: input_count + 1], saved[input_count + 1 :]
         pairs = zip(results[:output_count], grads, strict=False)
         output_grads = [torch.zeros_like(output) if grad is None else grad for output, grad in pairs]
-        return *backward_op(*tensors, *ctx.flags, *results, *output_grads), None, *(None for _ in ctx.flags)
+        # Through the op, asking for a second derivative is an error rather than a silent zero.
+        run = backward_op if torch.is_grad_enabled() or any(map(_is_observed, output_grads)) else run_backward
+        return *run(*tensors, *ctx.flags, *results, *output_grads), None, *(None for _ in ctx.flags)
+
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
+        results = run_forward(*arguments)
+        setup_context(ctx, arguments, results)
+        return results
 
     forward_op.register_autograd(backward, setup_context=setup_context)
     overload = getattr(torch.ops.tricore, name).default
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    eager: Any = type(name, (torch.autograd.Function,), methods)
 
     def operator(*arguments: Any) -> tuple[Tensor, ...]:
         if _is_transformed():
             return definition(*arguments)
-        # In decoding, the dispatcher would cost more than the kernel does.
-        return (overload if _is_observed(arguments[0]) else run_forward)(*arguments)[:output_count]
+        if _is_observed(arguments[0]):
+            return overload(*arguments)[:output_count]
+        # In decoding, and in a small model's training, the dispatcher would cost as much as the kernel does.
+        return (eager.apply if torch.is_grad_enabled() else run_forward)(*arguments)[:output_count]
 
     return operator
 
