@@ -3,7 +3,7 @@ import torch
 
 from tests.train.test_step import SMALL
 from tricore_hf.train.loop import Training
-from tricore_hf.train.muon import Muon
+from tricore_hf.train.muon import Muon, orthogonalised
 
 MUON = SMALL.changed(optimizer="muon")
 
@@ -62,3 +62,12 @@ def test_batched_muon_takes_the_steps_of_torchs(dtype):
             optimizer.step()
     for one, other, start in zip(ours, theirs, starts, strict=True):
         assert (one - other).norm() < 0.05 * (other - start).norm()  # torch's always rounds to bf16
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("tall", [False, True])
+def test_rounding_never_blows_up_a_matrix_of_nearly_equal_rows(dtype, tall):
+    torch.manual_seed(0)
+    matrices = torch.randn(2000, 4, 4).sign() @ (torch.randn(2000, 4, 16) * (3 * torch.randn(2000, 4, 1)).exp())
+    result = orthogonalised((matrices.mT if tall else matrices).to(dtype))
+    assert torch.linalg.matrix_norm(result.float(), 2).max() < 1.3  # the polynomial's own peak is 1.2

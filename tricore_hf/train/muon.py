@@ -14,19 +14,30 @@ from torch.optim import Optimizer
 
 MOMENTUM = 0.95
 _POLYNOMIAL = (3.4445, -4.775, 2.0315)  # five rounds of it bring all but the least singular values near 1
-_ROUNDS = 5
+# How many rounds in turn share one Gram matrix. Each multiplies its rounding error by 12: three can diverge in bf16.
+_SHARED_ROUNDS = {torch.float32: (5,), torch.bfloat16: (2, 1, 2)}
+_SEPARATE_ROUNDS = (1, 1, 1, 1, 1)
+
+
+def _rounds_as_one_matrix(gram: Tensor, rounds: int) -> Tensor:
+    """Q such that those rounds take X to Q·X, from the Gram matrix X·Xᵀ alone."""
+    linear, cubic, quintic = _POLYNOMIAL
+    factor = gram.baddbmm(gram, gram, beta=cubic, alpha=quintic)
+    factor.diagonal(dim1=1, dim2=2).add_(linear)
+    return factor if rounds == 1 else _rounds_as_one_matrix(factor @ gram @ factor.mT, rounds - 1) @ factor
 
 
 def orthogonalised(matrices: Tensor) -> Tensor:
     """[count, rows, columns] with singular values near 1, by Newton-Schulz iteration."""
-    is_tall = matrices.shape[1] > matrices.shape[2]
-    x = matrices.mT if is_tall else matrices
-    x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp(min=1e-7)
-    linear, cubic, quintic = _POLYNOMIAL
-    for _ in range(_ROUNDS):
-        gram = x @ x.mT
-        x = x.baddbmm(gram.baddbmm(gram, gram, beta=cubic, alpha=quintic), x, beta=linear)
-    return x.mT if is_tall else x
+    _count, rows, columns = matrices.shape
+    x = matrices / torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    # Sharing a Gram matrix trades two products along the long side for three small square ones.
+    for rounds in _SHARED_ROUNDS[x.dtype] if 2 * max(rows, columns) > 3 * min(rows, columns) else _SEPARATE_ROUNDS:
+        if rows > columns:
+            x = x @ _rounds_as_one_matrix(x.mT @ x, rounds).mT
+        else:
+            x = _rounds_as_one_matrix(x @ x.mT, rounds) @ x
+    return x
 
 
 class Muon(Optimizer):
@@ -50,7 +61,8 @@ class Muon(Optimizer):
                 self.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
         gradients, averages = [x.grad for x in weights], [self.state[x]["momentum_buffer"] for x in weights]
         torch._foreach_lerp_(averages, gradients, 1 - MOMENTUM)
-        directions = torch.stack(torch._foreach_lerp(gradients, averages, MOMENTUM))  # Nesterov's look ahead
-        updates = orthogonalised(directions.to(self.dtype)).to(directions.dtype, memory_format=torch.contiguous_format)
+        directions = weights[0].new_empty(len(weights), *weights[0].shape, dtype=self.dtype)
+        torch._foreach_copy_(directions.unbind(), torch._foreach_lerp(gradients, averages, MOMENTUM))  # Nesterov's
+        updates = orthogonalised(directions).to(weights[0].dtype).mul_(rate * 0.2 * math.sqrt(max(weights[0].shape)))
         torch._foreach_mul_(weights, 1 - rate * weight_decay)
-        torch._foreach_sub_(weights, (updates * (rate * 0.2 * math.sqrt(max(weights[0].shape)))).unbind())
+        torch._foreach_sub_(weights, updates.unbind())
