@@ -1,6 +1,8 @@
 """Sets up the processes and the device of a run, and chooses the precision that suits them."""
 
+import ctypes
 import os
+import platform
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,6 +16,17 @@ from tricore_hf.train.recipe import Recipe
 
 # Tokens × width in a step. Below this, a CPU spends longer on converting to bf16 than it saves on the products.
 _SMALLEST_BF16_STEP = 2**16
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
+
+
+def _keep_freed_memory() -> None:
+    """By default glibc hands a step's activations back to the system, and the next step faults each page in again."""
+    is_users_choice = any(name.startswith("MALLOC_") and name.endswith("_") for name in os.environ)
+    if platform.libc_ver()[0] != "glibc" or is_users_choice or "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", ""):
+        return
+    mallopt = ctypes.CDLL(None).mallopt
+    if any(mallopt(_M_MMAP_THRESHOLD, size) for size in (2**29, 2**25)):  # older versions refuse the larger one
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def start_accelerator(recipe: Recipe, name: str | None, trackers: Sequence[str], log_dir: str | None) -> Accelerator:
@@ -23,6 +36,8 @@ def start_accelerator(recipe: Recipe, name: str | None, trackers: Sequence[str],
         if not is_alone:
             raise ValueError(f"--device {name} would put every process on one device. Use --device {device.type}.")
         torch.accelerator.set_device_index(device.index)
+    if device.type == "cpu":
+        _keep_freed_memory()
     AcceleratorState._reset_state(reset_partial_state=is_alone)  # or an earlier run's device would stay
     flags = recipe.model
     uses_all_parameters = flags.enable_surprise_gate and flags.enable_fast_weight and flags.enable_adaptive_loop
