@@ -175,7 +175,7 @@ def _define(
     forward_op.register_autograd(backward, setup_context=setup_context)
     overload = getattr(torch.ops.tricore, name).default
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    eager: Any = type(name, (torch.autograd.Function,), methods)
+    eager: Any = type(f"tricore::{name}", (torch.autograd.Function,), methods)  # profilers show the name
 
     def operator(*arguments: Any) -> tuple[Tensor, ...]:
         if _is_transformed():
