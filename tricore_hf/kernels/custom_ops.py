@@ -57,12 +57,13 @@ def _contiguous(arguments: Sequence[Any]) -> list[Any]:
 
 
 def _is_observed(tensor: Tensor) -> bool:
-    """Whether a compiler, a tracer or a tensor subclass needs to see the call."""
+    """Whether a compiler, a tracer, a mode or a tensor subclass needs to see the call."""
     return (
         torch.compiler.is_compiling()
         or torch.jit.is_tracing()
         or type(tensor) is not Tensor
         or torch._C._len_torch_dispatch_stack() > 0
+        or (torch.is_grad_enabled() and torch.overrides.has_torch_function((tensor,)))
         or not torch._C._has_storage(tensor)  # a batch of gradients
     )
 
