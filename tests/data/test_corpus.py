@@ -51,7 +51,10 @@ def write(path, content):
 
 
 def read(location, account=None, **options):
-    return ["".join(document) for document in Corpus(str(location), **options).documents(account)]
+    corpus = Corpus(str(location), **options)
+    if account:
+        corpus.place_in(account)
+    return ["".join(document) for document in corpus.documents(account)]
 
 
 @pytest.mark.parametrize("compression", ["", ".GZ", ".bz2", ".xz", ".zst"])

@@ -57,6 +57,16 @@ def test_the_account_adds_up_without_the_datasets_library_and_from_the_cache(tmp
     assert load_source(Recipe(text=str(moved), context=4)).account == expected
 
 
+def test_a_run_inside_the_folder_changes_nothing(tmp_path, monkeypatch):
+    recipe = Recipe(text=str(fill(tmp_path, {"a.txt": ONE * 9})), context=4)
+    before = load_source(recipe)
+    fill(tmp_path, {"runs/a/checkpoint.safetensors": "x" * 9999, "runs/a/notes.txt": TWO})
+    monkeypatch.setattr("tricore_hf.data.corpus.tokens._write", lambda *_: pytest.fail("It was read again."))
+    after = load_source(recipe)
+    assert after.fingerprint == before.fingerprint
+    assert "Skipped 1 file (a model's folder): runs/a" in after.describe()
+
+
 def test_a_folder_of_other_files_is_read_only_by_pattern(tmp_path):
     modules = {f"src/m{i}.py": f"x = {i}\n" for i in range(9)}
     folder = fill(tmp_path, modules | {"requirements.txt": "numpy\n" * 40, "top.PY.gz": "top\n"})

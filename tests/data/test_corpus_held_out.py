@@ -58,8 +58,9 @@ def load(tmp_path):
         (BOOK * 2, None, ("a.txt",)),
         (BOOK[:2500] * 2, None, ("a.txt",)),
         (OTHER * 30, None, ("a.txt",)),
+        (OTHER[:4000] * 50, None, ("a.txt",)),
     ],
-    ids=["copy", "pattern-copy", "excerpt", "mostly", "shuffled", "sorted", "twice", "short-twice", "30-times"],
+    ids=["copy", "pattern-copy", "excerpt", "mostly", "shuffled", "sorted", "twice", "short-twice", "30", "50"],
 )
 def test_a_copy_is_refused(load, tmp_path, text, held_out, names, is_bpe):
     with pytest.raises(ValueError, match=r"overlaps the training text: about \d+% .* verbatim copy.*--validation_text"):
@@ -76,9 +77,10 @@ def test_a_copy_is_refused(load, tmp_path, text, held_out, names, is_bpe):
         log(5000, lambda _, draw: f"INFO user {draw.randrange(4000)} logged in from the usual place"),
         log(5000, lambda i, _: f"GET /page/{i % 200} 200 OK"),
         log(300, lambda i, _: f"{LICENCE}\n{sentences(1, i, 30)[0]}"),
+        log(600, lambda _, draw: draw.choice([LICENCE[:70], LICENCE[70:140]])),
         "The same line again.\n" * 5000,
     ],
-    ids=["prose", "timed", "four-events", "skewed", "users", "cycle", "boilerplate", "one-line"],
+    ids=["prose", "timed", "four-events", "skewed", "users", "cycle", "boilerplate", "small", "one-line"],
 )
 def test_repetitive_text_is_no_copy(load, text):
     assert load(text).account["copied_share"] < 0.1

@@ -171,3 +171,11 @@ def test_a_collator_teaches_the_eos_and_no_id_is_added_for_the_pad(tmp_path, is_
     assert labels == [rows[0].input_ids, [-100, rows[1].input_ids[0], tokenizer.eos_token_id]]
     assert tokenizer.decode(labels[0][:-1]) == "ÿ"
     assert len(tokenizer) == (265 if is_given else 257)
+
+
+@pytest.mark.parametrize(("device", "may_overlap"), [("cuda", True), ("mps", False)])
+def test_only_cuda_copies_a_batch_without_waiting(tmp_path, monkeypatch, device, may_overlap):
+    """`Tensor.to` is a stand-in, since neither device need be here."""
+    source = load_source(Recipe(text=str(write(tmp_path / "a.txt", "at the sea\n" * 50))))
+    monkeypatch.setattr(torch.Tensor, "to", lambda _, device, non_blocking: non_blocking)
+    assert set(source.batch(0, slice(None), torch.device(device)).values()) == {may_overlap}

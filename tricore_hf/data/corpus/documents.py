@@ -94,12 +94,20 @@ class Corpus:
                 contents.append([hashlib.file_digest(file, "sha256").hexdigest(), file_format(path)])
         split = self.split if self.listing else self.split or self.default_split
         names = [str(x.relative_to(Path(self.location).expanduser())) for x in self.paths if self.is_folder]
-        settings = [self.column, self.config, split, self.encoding, self.revision]
+        settings = [self.column, self.config, split, self.encoding, self.revision, self.include is None]
         return hashlib.sha256(json.dumps([contents, names, settings]).encode()).hexdigest()
 
+    def place_in(self, account: Account) -> None:
+        """Add what can change while the text stays the same: where it lies, and the files that lie beside it."""
+        account.location, account.hub_id = self.location, self.location if self.revision else None
+        if self.listing is not None:
+            account.split = self.listing.split
+            for why, name in self.listing.skipped:
+                account.skip_file(why, name)
+
     def documents(self, account: Account | None = None) -> Iterator[Document]:
+        """What is skipped on the way is counted in the account, which `place_in` completes."""
         account = account or Account()
-        account.location = self.location
         if self.listing is None:
             documents = self._repository_documents(account)
         else:
@@ -114,7 +122,6 @@ class Corpus:
         if self.include or self.encoding:
             raise ValueError(f"--text_include and --text_encoding are for files, and {self.location} is a dataset.")
         account.revision, account.split = self.revision, self.split or self.default_split
-        account.hub_id = self.location if self.revision else None
         rows = dataset_rows(absolute(self.location), self.config, account)
         yield from row_documents(self.location, rows, self.column, account)
 
@@ -126,9 +133,6 @@ class Corpus:
             yield chain([first], pieces)
 
     def _local_documents(self, listing: Listing, account: Account) -> Iterator[Document]:
-        account.split = listing.split
-        for why, name in listing.skipped:
-            account.skip_file(why, name)
         copies = Copies(lambda path: self._file_documents(path, Account()))
         for name in listing.files:
             path = listing.root / name

@@ -136,7 +136,7 @@ class _Subwords:
         return tokens, bounds
 
     def _encoded(self, batches: Iterable[list[Piece]]) -> Iterator[tuple[list[Piece], np.ndarray, np.ndarray]]:
-        waiting: deque[tuple[list[Piece], Future]] = deque()
+        waiting: deque[tuple[list[Piece], Future[tuple[np.ndarray, np.ndarray]]]] = deque()
         with ThreadPoolExecutor(_BATCHES_AT_ONCE) as pool:
             for batch in batches:
                 texts, opens = [before + piece for before, piece in batch], [not before for before, _ in batch]

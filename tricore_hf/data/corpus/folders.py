@@ -48,6 +48,8 @@ def _walk(listing: Listing, folder: str, seen: set[Path]) -> Iterator[str]:
             listing.skipped.append(("not a regular file", name))
         elif (target := path.resolve()) in seen or listing.root.resolve().is_relative_to(target):
             listing.skipped.append(("a link to a folder already read", name))
+        elif any(path.glob("*.safetensors")):  # such as this very run's, which must not change what it reads
+            listing.skipped.append(("a model's folder", name))
         else:
             seen.add(target)
             yield from _walk(listing, f"{name}/", seen)

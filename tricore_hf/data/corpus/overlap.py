@@ -6,6 +6,8 @@ text. Text that is merely repetitive matches by chance, which is ruled out in tw
 - A passage is made long enough to hold more information than chance can repeat, going by how well the text compresses.
 - Lines can be shuffled, and may be shorter than that. But if both texts draw their lines independently from any one
   distribution, the share that the training text holds exactly once, or twice or three times, is at most 1/e.
+
+A short pattern that goes round and round, such as a log of a counter, is not counted as a copy either.
 """
 
 import lzma
@@ -28,6 +30,7 @@ _HASHES = 2048  # of each kind
 _PASSAGE_INFORMATION = 20  # compressed bytes
 _LEAST_INFORMATION = 128  # a text with fewer compressed bytes is a pattern, of which there are no copies
 _RICH_INFORMATION = 4096  # a text with more is no pattern, however often it is repeated
+_LEAST_PROSE, _PROSE_COMPRESSION = 2000, 4  # nor is one of this many distinct bytes that shrink less than this
 _FEW = 3  # occurrences
 _LONGEST_LINE = 256  # tokens that are hashed
 _MULTIPLIER = 0x9E3779B97F4A7C15
@@ -60,7 +63,8 @@ class _Tally:
     """The smallest of some hashes, which are a fair sample of the distinct ones, and how often each is met."""
 
     def __init__(self, hashes: np.ndarray) -> None:
-        self.hashes, self.places = (x[:_HASHES] for x in np.unique(hashes, return_index=True))
+        distinct, places = np.unique(hashes, return_index=True)
+        self.distinct, self.hashes, self.places = len(distinct), distinct[:_HASHES], places[:_HASHES]
         self.counts = np.zeros(len(self.hashes), np.int64)
 
     def meet(self, hashes: np.ndarray) -> None:
@@ -90,22 +94,32 @@ def _share_of_lines(lines: _Tally, lengths: np.ndarray) -> float:
     return share if share > 1 / math.e + 1.5 * np.linalg.norm(weights) else 0.0
 
 
+def _information(stretches: list[np.ndarray]) -> int:
+    """Their size in bytes when compressed."""
+    ids = np.concatenate(stretches)["id"]
+    data = ids.astype(np.uint8 if ids.max() <= 256 else np.uint16).tobytes()
+    return len(lzma.compress(data, lzma.FORMAT_RAW, filters=[{"id": lzma.FILTER_LZMA2, "dict_size": 2**20}]))
+
+
 def _measure(held_out: Tokens, training: Tokens, tokenizer: PreTrainedTokenizerFast) -> float:
     stretches = list(_stretches(held_out))
-    sample = b"".join(x["id"].astype(np.uint8).tobytes() for x in stretches)
-    information = len(lzma.compress(sample, lzma.FORMAT_RAW, filters=[{"id": lzma.FILTER_LZMA2, "dict_size": 2**19}]))
-    if information < _LEAST_INFORMATION:
+    if (information := _information(stretches)) < _LEAST_INFORMATION:
         return 0.0
-    passage, breaks = min(_PASSAGE_INFORMATION * len(sample) // information, _STRETCH // 2), _line_breaks(tokenizer)
+    count, is_rich = sum(map(len, stretches)), information > _RICH_INFORMATION
+    # A small sample compresses badly, because all its words are new, so it seems to hold more than it does.
+    passage = min(_PASSAGE_INFORMATION * (1 if is_rich else 3) * count // information, _STRETCH // 2)
+    breaks = _line_breaks(tokenizer)
     found = [_hashes(x, passage, breaks, len(x)) for x in stretches]
     passage_hashes, line_hashes, line_lengths = map(np.concatenate, zip(*found, strict=True))
     passages, lines = _Tally(passage_hashes), _Tally(line_hashes)
+    distinct_bytes = passages.distinct * sum(int(x["bytes"].sum()) for x in stretches) / count
+    is_pattern = not (is_rich or _LEAST_PROSE < distinct_bytes < _PROSE_COMPRESSION * information)
     for start in range(0, len(training), _BLOCK):
         block = training[start : start + _BLOCK + max(passage, _LONGEST_LINE)].read()
         passage_hashes, line_hashes, _ = _hashes(block, passage, breaks, _BLOCK)
         passages.meet(passage_hashes)
         lines.meet(line_hashes)
-    is_copied = (passages.counts > 0) & ((passages.counts <= _FEW) | (information > _RICH_INFORMATION))
+    is_copied = (passages.counts > 0) & ((passages.counts <= _FEW) | (not is_pattern))
     of_passages = is_copied.mean() if len(is_copied) and passage < _STRETCH // 2 else 0.0
     return float(max(of_passages, _share_of_lines(lines, line_lengths[lines.places])))
 

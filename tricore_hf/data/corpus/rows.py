@@ -47,7 +47,9 @@ def table_rows(
         with open_bytes(path) as file:
             is_arrow = suffix == ".arrow"
             yield from arrow_rows(
-                ipc.open_stream(file) if is_arrow else parquet.ParquetFile(file).iter_batches(ROWS_PER_READ)
+                ipc.open_stream(file)
+                if is_arrow
+                else parquet.ParquetFile(file, pre_buffer=False).iter_batches(ROWS_PER_READ)
             )
     else:
         with open_text(path, encoding) as text:

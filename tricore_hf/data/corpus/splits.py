@@ -16,8 +16,8 @@ from tricore_hf.data.corpus.vocabulary import learn_tokenizer
 def corpora(options: TextOptions) -> tuple[Corpus, Corpus | None]:
     """The text, and the held-out text unless that is the text's end."""
     location, other = str(options.text), options.validation_text
-    reading = {"include": options.text_include, "encoding": options.text_encoding}
-    text = Corpus(location, options.text_column, options.text_config, options.text_split, **reading)
+    reading = options.text_column, options.text_config, options.text_split, options.text_include, options.text_encoding
+    text = Corpus(location, *reading)
     held_out = None
     if other or options.validation_split:
         is_same = other in (None, "", location)

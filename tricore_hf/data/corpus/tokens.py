@@ -94,15 +94,12 @@ def store_tokens(parts: Iterable[np.ndarray], limit: int | None = None) -> Token
 def read_corpus(corpus: Corpus, tokenizer: PreTrainedTokenizerFast, limit: int | None = None) -> Tokens:
     """A corpus's tokens, up to `limit`, from the cache if any process has read the same data in the same way."""
     stamps = corpus.stamps()
-    account = Account(digest=corpus.digest)
+    account = Account(corpus.location, digest=corpus.digest)
     vocabulary = hashlib.sha256(plain_backend(tokenizer).to_str().encode()).hexdigest()
-    # The account names files that are not read, so they belong to the key.
-    listed = corpus.listing and [corpus.listing.skipped, corpus.listing.split, corpus.include]
-    key = [corpus.digest, listed, vocabulary, tokenizer.eos_token_id, limit]
+    key = [corpus.digest, vocabulary, tokenizer.eos_token_id, limit]
     make = partial(_write, encode_documents(corpus.documents(account), tokenizer), limit, account)
     tokens = _tokens_in(cache.cached("tokens", key, make, is_current=lambda: corpus.stamps() == stamps))
-    tokens.account.location = corpus.location  # the data may have moved since it was cached
-    tokens.account.hub_id = corpus.location if corpus.revision else None
+    corpus.place_in(tokens.account)
     return tokens
 
 
