@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -62,6 +62,34 @@ class MLP(nn.Module):
         return self.down(self.activation(hidden))
 
 
+def _is_plain(module: nn.Module) -> bool:
+    """Whether nothing, such as a hook, an adapter, a quantiser or offloading, can tell if the module is called."""
+    hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
+    if any(hooks) or "forward" in module.__dict__ or nn.modules.module._has_any_global_hook():
+        return False
+    if type(module) is MLP:
+        return _is_plain(module.up)
+    return type(module) is nn.Linear and type(module.weight) is nn.Parameter and module.bias is not None
+
+
+def _applied_together(x: Tensor, modules: list[Any]) -> list[Tensor]:
+    """Each MLP's or linear layer's output. On a CPU, a thin product and its two gradients are mostly overhead."""
+    is_worthwhile = not torch.compiler.is_compiling() and len(modules) > 1 and modules[0].training and x.is_cpu
+    if not is_worthwhile or not all(map(_is_plain, modules)):
+        return [module(x) for module in modules]
+    layers = [module.up if isinstance(module, MLP) else module for module in modules]
+    weight, bias = torch.cat([layer.weight for layer in layers]), torch.cat([layer.bias for layer in layers])
+    parts = functional.linear(x, weight, bias).split([layer.out_features for layer in layers], -1)
+    pairs = zip(modules, parts, strict=True)
+    return [module._finish(part.contiguous()) if isinstance(module, MLP) else part for module, part in pairs]
+
+
+def _as_products_take_it(x: Tensor) -> Tensor:
+    """Autocast would make a copy for each product, and keep them all for the backward pass."""
+    is_cast = x.dtype == torch.float32 and not x.is_meta and torch.is_autocast_enabled(x.device.type)
+    return x.to(torch.get_autocast_dtype(x.device.type)) if is_cast else x
+
+
 class Lookback(nn.Module):
     """Uses h from before each token in place of a short convolution, which would need a state of its own."""
 
@@ -95,7 +123,7 @@ class Lookback(nn.Module):
         context = functional.layer_norm(before, before.shape[-1:]).to(u.dtype)
         return (
             summary.lerp(before, self.delay.to(summary.dtype)),
-            torch.addcmul(u, self.address_mix, context),
+            torch.addcmul(u, self.address_mix.to(u.dtype), context),
             self.gate_proj(context).unflatten(-1, (-1, 2)),
         )
 
@@ -206,7 +234,8 @@ class TriCoreBlock(GradientCheckpointingLayer):
         if events is None:
             events = torch.zeros(batch, length, dtype=torch.uint8, device=device)
 
-        u = self.input_norm(hidden_states)
+        normed = self.input_norm(hidden_states)
+        u = _as_products_take_it(normed)
         summary, surprise, last_h = operators.surprise_scan(
             self.surprise_proj(u).view(batch, length, 2, -1),
             self.base_decay.to(exact).sigmoid(),
@@ -239,24 +268,24 @@ class TriCoreBlock(GradientCheckpointingLayer):
             z = z + self.out_proj(recalled.flatten(2))
 
         if config.enable_adaptive_loop:
-            features = self.mlp_norm(z) + u if config.gated_mlp else self.mlp_norm(z)
+            features = self.mlp_norm(z) + normed if config.gated_mlp else self.mlp_norm(z)
             z = torch.addcmul(z, surprise[..., None].to(z.dtype), self.mlp(features))
         update = functional.dropout(self.output_norm(z), config.dropout) if self.training else self.output_norm(z)
         return hidden_states + update, last_h, fast, p, *gates
 
     def _gates(self, u: Tensor, surprise: Tensor, gate_bias: Tensor | None) -> Gates:
         config, exact = self.config, surprise.dtype
-        if config.enable_adaptive_loop:
-            # With the few reads as the last axis, torch's CPU softmax is many times slower.
-            hop_weights = self.router(u).mT.softmax(1, dtype=exact).mT
-        else:
-            hop_weights = torch.ones_like(surprise)[..., None]
-        if not config.enable_surprise_gate:
+        has_gates, has_router = config.enable_surprise_gate, config.enable_adaptive_loop
+        gate_layers = [self.write_gate, self.trace_gate, self.gate_offset_proj] if has_gates else []
+        outputs = _applied_together(u, [*gate_layers, self.router] if has_router else gate_layers)
+        # With the few reads as the last axis, torch's CPU softmax is many times slower.
+        hop_weights = outputs[-1].mT.softmax(1, dtype=exact).mT if has_router else torch.ones_like(surprise)[..., None]
+        if not has_gates:
             opened = surprise.new_ones(*surprise.shape, config.num_heads)
             return Gates(surprise, opened, opened, hop_weights)
 
-        logits = torch.stack([self.write_gate(u), self.trace_gate(u)], -1) + (surprise - 0.5)[..., None, None]
-        logits = logits.add(self.gate_offset_proj(u).view_as(logits), alpha=config.gate_gain)
+        logits = torch.stack(outputs[:2], -1) + (surprise - 0.5)[..., None, None]
+        logits = logits.add(outputs[2].view_as(logits), alpha=config.gate_gain)
         write, trace = (logits if gate_bias is None else logits + gate_bias).sigmoid().unbind(-1)
         if config.write_threshold:  # a closed gate keeps its gradient, so that it can open again
             write = write - write.detach() * (write < config.write_threshold)
