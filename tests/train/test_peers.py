@@ -41,7 +41,7 @@ def test_dropout_acts_only_in_training_and_no_model_reads_ahead(text_file, archi
 @pytest.mark.parametrize(("architecture", "branches"), [("tricore", 2), ("mamba2", 2), ("gated_deltanet", 4)])
 def test_dropout_reaches_the_embeddings_and_every_branch(text_file, monkeypatch, architecture, branches):
     model, shares = build(text_file, architecture=architecture, dropout=0.5), []
-    monkeypatch.setattr(torch.nn.functional, "dropout", lambda x, share, training: shares.append(share) or x)
+    monkeypatch.setattr(torch.nn.functional, "dropout", lambda x, share, training=True: shares.append(share) or x)
     model(torch.ones(1, 4, dtype=torch.long, device=model.device), use_cache=False)
     assert shares == [0.5] * (1 + branches)
 
@@ -50,3 +50,18 @@ def test_gated_deltanet_has_no_attention_and_starts_with_its_papers_time_steps(t
     layers = build(text_file, architecture="gated_deltanet").model.layers
     steps = torch.cat([torch.nn.functional.softplus(layer.linear_attn.dt_bias) for layer in layers])
     assert 0.001 <= steps.min() < steps.max() <= 0.1
+
+
+def test_gpt2_attends_to_short_rows_in_fp32_while_training_in_bf16_on_a_cpu(text_file, monkeypatch):
+    model, ids = build(text_file, architecture="gpt2").cpu(), torch.randint(256, (2, 16))
+    expected, attend, seen = model(ids).logits, torch.nn.functional.scaled_dot_product_attention, set()
+
+    def watched(*arguments, **options):
+        seen.add((output := attend(*arguments, **options)).dtype)
+        return output
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", watched)
+    with torch.autocast("cpu", torch.bfloat16):
+        logits = model(ids).logits
+    assert seen == {torch.float32}
+    assert (logits - expected).norm() < 0.02 * expected.norm()

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn import functional
 from transformers import (
     CONFIG_MAPPING,
@@ -17,14 +18,24 @@ from transformers import (
 from tricore_hf.train.model_recipe import ModelRecipe, names_a_config
 
 Fields = dict[str, Any]
+# On shorter rows, the backward pass of torch's CPU attention is up to four times slower in bf16 than in fp32.
+_LONG_ROW = 256
+
+
+def _attention(module: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+    if not (query.is_cpu and query.requires_grad and query.dtype == torch.bfloat16) or key.shape[2] >= _LONG_ROW:
+        return sdpa_attention_forward(module, query, key, value, *args, **kwargs)
+    with torch.autocast("cpu", enabled=False):
+        output, weights = sdpa_attention_forward(module, query.float(), key.float(), value.float(), *args, **kwargs)
+    return output.to(query.dtype), weights
 
 
 def _gpt2(recipe: ModelRecipe, positions: int) -> Fields:
-    from transformers.integrations.sdpa_attention import sdpa_attention_forward
-
     # Compiled or graphed, "sdpa" builds a T × T mask and loses its flash kernel. Under a name that has no mask builder
     # it is plainly causal, which suits training's unpadded rows. The name is not saved with the model.
-    AttentionInterface.register("unpadded_sdpa", sdpa_attention_forward)
+    AttentionInterface.register("unpadded_sdpa", _attention)
     return {
         "attn_implementation": "unpadded_sdpa",
         "n_embd": recipe.hidden_size,
