@@ -97,6 +97,33 @@ def test_nan_in_any_input_reaches_an_output(operator, length):
         assert any(x.isnan().any() for x in run(call.with_tensors(**{name: poisoned}))), name
 
 
+@every_operator
+@pytest.mark.parametrize("length", [2, 20])
+def test_bf16_is_read_exactly_and_written_as_torch_rounds_it(operator, length):
+    call = random_call(operator, length=length, dtype=torch.bfloat16)
+    next(iter(call.tensors.values())).view(-1)[0] = torch.nan
+    for actual, exact in zip(run(call), run(call.map(torch.Tensor.float)), strict=True):
+        torch.testing.assert_close(actual, exact.to(actual.dtype), rtol=0, atol=0, equal_nan=True)
+
+
+@every_operator
+def test_a_second_derivative_is_an_error_and_not_a_silent_zero(operator):
+    call = random_call(operator, length=5).map(torch.Tensor.requires_grad_)
+    first = next(iter(call.tensors.values()))
+    (gradient,) = torch.autograd.grad(run(call)[-1].square().sum(), first, create_graph=True)
+    with pytest.raises(RuntimeError, match="no autograd formula"):
+        gradient.sum().backward()
+
+
+@every_operator
+def test_a_batch_of_gradients(operator):
+    call = random_call(operator, length=5).map(torch.Tensor.requires_grad_)
+    first, state = next(iter(call.tensors.values())), run(call)[-1]
+    cotangents = torch.randn(2, *state.shape)
+    expected = [torch.autograd.grad(state, first, x, retain_graph=True)[0] for x in cotangents]
+    assert torch.equal(torch.autograd.grad(state, first, cotangents, is_grads_batched=True)[0], torch.stack(expected))
+
+
 def test_the_fp32_sigmoid_is_accurate_over_its_whole_range():
     logits = torch.linspace(-80, 80, 1000 * 32).view(1000, 1, 32)
     candidate = torch.full_like(logits, 32.0)  # its SiLU is exactly 32
