@@ -4,6 +4,7 @@ import torch
 from tests.train.test_step import SMALL
 from tricore_hf.train.loop import Training
 from tricore_hf.train.muon import Muon, orthogonalised
+from tricore_hf.train.optimizer import clip_gradients
 
 MUON = SMALL.changed(optimizer="muon")
 
@@ -71,3 +72,11 @@ def test_rounding_never_blows_up_a_matrix_of_nearly_equal_rows(dtype, tall):
     matrices = torch.randn(2000, 4, 4).sign() @ (torch.randn(2000, 4, 16) * (3 * torch.randn(2000, 4, 1)).exp())
     result = orthogonalised((matrices.mT if tall else matrices).to(dtype))
     assert torch.linalg.matrix_norm(result.float(), 2).max() < 1.3  # the polynomial's own peak is 1.2
+
+
+@pytest.mark.parametrize(("max_norm", "expected"), [(10.0, [3.0, 4.0]), (1.0, [0.6, 0.8])])
+def test_gradients_are_clipped_together_and_only_above_the_limit(max_norm, expected):
+    first, second, unused = (torch.nn.Parameter(torch.zeros(())) for _ in range(3))
+    first.grad, second.grad = torch.tensor(3.0), torch.tensor(4.0)
+    clip_gradients(torch.optim.SGD([{"params": [first, unused]}, {"params": [second]}]), max_norm)
+    assert [first.grad.item(), second.grad.item()] == pytest.approx(expected)

@@ -46,6 +46,14 @@ def build_optimizer(model: PreTrainedModel, recipe: Recipe, graphed: bool, muon_
     return _Joined(adamw, Muon(matrices, rate, recipe.weight_decay, muon_dtype)) if matrices else adamw
 
 
+def clip_gradients(optimizer: Optimizer, max_norm: float) -> None:
+    """As `clip_grad_norm_`, without walking the model, and on a CPU without multiplying every gradient by one."""
+    weights = [x for group in optimizer.param_groups for x in group["params"] if x.grad is not None]
+    norm = torch.nn.utils.get_total_norm([x.grad for x in weights], foreach=True)
+    if not (type(norm) is torch.Tensor and norm.is_cpu and norm < max_norm):  # reading any other would have to wait
+        torch.nn.utils.clip_grads_with_norm_(weights, max_norm, norm, foreach=True)
+
+
 def set_learning_rate(optimizer: Optimizer, rate: float) -> None:
     for group in optimizer.param_groups:
         if isinstance(group["lr"], torch.Tensor):

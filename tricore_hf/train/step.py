@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from tricore_hf.cuda_graph import CudaGraphed
 from tricore_hf.devices import has_fast_bf16
 from tricore_hf.train.models import blocks_of
-from tricore_hf.train.optimizer import build_optimizer, set_learning_rate
+from tricore_hf.train.optimizer import build_optimizer, clip_gradients, set_learning_rate
 from tricore_hf.train.recipe import Recipe
 from tricore_hf.train.sharding import placed_like, sharded
 from tricore_hf.train.sources.base import Batch, shifted
@@ -109,7 +109,7 @@ class Stepper:
                 self.scaler.scale(loss).backward()
             losses.append(loss.detach())
         self.scaler.unscale_(self.optimizer)
-        torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.recipe.max_grad_norm, foreach=True)
+        clip_gradients(self.optimizer, self.recipe.max_grad_norm)
         self.scaler.step(self.optimizer)
         self.scaler.update()
         return (torch.stack(losses).sum(),)
