@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from tricore_hf.train.sharding import applied_to_whole
+
 MOMENTUM = 0.95
 _POLYNOMIAL = (3.4445, -4.775, 2.0315)  # five rounds of it bring all but the least singular values near 1
 # How many rounds in turn share one Gram matrix. Each multiplies its rounding error by 12: three can diverge in bf16.
@@ -61,8 +63,8 @@ class Muon(Optimizer):
                 self.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
         gradients, averages = [x.grad for x in weights], [self.state[x]["momentum_buffer"] for x in weights]
         torch._foreach_lerp_(averages, gradients, 1 - MOMENTUM)
-        directions = weights[0].new_empty(len(weights), *weights[0].shape, dtype=self.dtype)
-        torch._foreach_copy_(directions.unbind(), torch._foreach_lerp(gradients, averages, MOMENTUM))  # Nesterov's
-        updates = orthogonalised(directions).to(weights[0].dtype).mul_(rate * 0.2 * math.sqrt(max(weights[0].shape)))
+        directions = torch.stack(torch._foreach_lerp(gradients, averages, MOMENTUM))  # Nesterov's look ahead
+        updates = applied_to_whole(orthogonalised, directions.to(self.dtype)).to(directions.dtype)
+        updates *= rate * 0.2 * math.sqrt(max(weights[0].shape))
         torch._foreach_mul_(weights, 1 - rate * weight_decay)
         torch._foreach_sub_(weights, updates.unbind())

@@ -1,6 +1,7 @@
 """Shards a model with FSDP, and moves whole tensors into and out of its shards."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 from accelerate import Accelerator
@@ -41,6 +42,15 @@ def placed_like(parameter: Any, tensor: Tensor) -> Tensor:
     from torch.distributed.tensor import distribute_tensor
 
     return distribute_tensor(tensor, parameter.device_mesh, parameter.placements)
+
+
+def applied_to_whole(function: Callable[[Tensor], Tensor], tensor: Any) -> Tensor:
+    """function(tensor), of the same shape. Each process gathers a sharded tensor, and keeps its shard of the result."""
+    if not hasattr(tensor, "full_tensor"):
+        return function(tensor)
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(function(tensor.full_tensor()), tensor.device_mesh, tensor.placements, src_data_rank=None)
 
 
 def unsharded(model: PreTrainedModel) -> PreTrainedModel:
