@@ -109,6 +109,19 @@ def test_the_column_is_chosen_by_name(tmp_path):
             read(path, column=column)
 
 
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [{"conversationId": f"talk-{i}", "score": i} for i in range(5)],
+        [{"source": "the web", "body": None}] * 300 + [{"source": "the web", "body": "At last."}],
+    ],
+    ids=["ids", "text-further-down"],
+)
+def test_ids_and_categories_are_not_guessed_to_be_the_text(tmp_path, rows):
+    with pytest.raises(ValueError, match=r"Choose one of .* with --text_column"):
+        read(write(tmp_path / "a.json", json.dumps(rows)))
+
+
 def test_a_long_line_comes_in_pieces_even_with_a_line_end_on_the_cut(tmp_path):
     line = "é" * (PIECE_LENGTH - 1)
     path = write(tmp_path / "a.txt", f"{line}\r\n{line}abc\r\n")
@@ -130,6 +143,10 @@ ONE, TWO = "The tide turns at six.", "Bring a lamp."
         ("a.csv", f"sep=|\nid|text\n1|{ONE}\n2|{TWO}\n", {"above the header": 1}),
         ("a.csv", f"Harbour notes, May\n\nid;text\n1;{ONE}\n2;{TWO}\n", {"above the header": 2}),
         ("a.csv", f"Harbour notes,\n,\nid,review\n1,{ONE}\n2,{TWO}\n", {"above the header": 2}),
+        ("a.csv", f"Harbour notes, May\nid,text\n1,{ONE}\n2,{TWO}\n", {"above the header": 1}),
+        ("a.csv", f"Harbour notes, May\nreview,id\n{ONE},1\n{TWO},2\n", {"above the header": 1}),
+        ("a.csv", f"Notes, May, by us\nid,text\n1,{ONE}\n2,{TWO}\n", {"above the header": 1}),
+        ("a.csv", f"id, review\n1,{ONE}\n2,{TWO}\n", {}),
         ("a.csv", f"# exported, twice\nid,text\n1,{ONE}\n2,{TWO}\n", {"above the header": 1}),
         ("a.csv", f"Notices\ntext\n{ONE}\n{TWO}\n", {"above the header": 1}),
         ("a.csv", f"id,text\n1,{ONE}\n,\n\n3,\n4\nid,text\n2,{TWO}\n", {"blank": 4, "the header again": 1}),

@@ -23,6 +23,10 @@ def is_text_name(name: str) -> bool:
     return re.fullmatch(rf"(\w+[\W_])?({_TEXT_NAMES})s?", plain_name(name)) is not None
 
 
+def _is_bookkeeping(name: str) -> bool:
+    return _BOOKKEEPING.fullmatch(plain_name(re.sub("(?<=[a-z])(?=[A-Z])", "_", name))) is not None  # userId too
+
+
 def _is_mostly_numbers(cells: list[Any]) -> bool:
     filled = [x for x in cells if x not in (None, "")]
     return 2 * sum(map(holds_words, filled)) < len(filled)
@@ -40,9 +44,11 @@ def text_column(rows: Sequence[Mapping[str, Any]], wanted: str | None) -> str:
             found = f"it has no column 'text', and its text may be inside {' or '.join(map(repr, nested))}"
             raise ValueError(f"{found}. Copy the text into a column of strings, or c{choice[1:]}")
         textual = [x for x in columns if any(holds_words(row.get(x)) for row in rows)]
-        candidates = [x for x in textual if not _BOOKKEEPING.fullmatch(plain_name(x))]
+        candidates = [x for x in textual if not _is_bookkeeping(x)]
         if len(candidates) > 1:  # a stray `n/a` does not make a column of numbers text
             candidates = [x for x in candidates if not _is_mostly_numbers([row.get(x) for row in rows])]
-        if len(candidates) == 1:
+        # A column such as `body` that is empty so far may hold the text further down.
+        is_awaited = any(is_text_name(x) and all(row.get(x) in (None, "") for row in rows) for x in columns)
+        if len(candidates) == 1 and (is_text_name(candidates[0]) or not is_awaited):
             return candidates[0]
     raise ValueError(f"it has no column {name!r}. {choice}")

@@ -36,8 +36,14 @@ class _Line:
     def filled(self) -> int:
         return sum(bool(x.strip()) for x in self.cells)
 
+    @property
+    def is_spaced(self) -> bool:
+        """Whether a space follows each separator."""
+        return len(self.cells) > 1 and all(x.startswith(" ") for x in self.cells[1:])
+
     def is_title_of(self, header: "_Line") -> bool:
-        return self.is_set_apart or self.filled < header.filled or self.cells[0].startswith("#")
+        is_prose = self.is_spaced and len(header.cells) > 1 and not header.is_spaced  # its commas are punctuation
+        return self.is_set_apart or self.filled < header.filled or self.cells[0].startswith("#") or is_prose
 
     def holds_names(self) -> bool:
         """Whether its cells read as names, and differ in kind from those below them."""
@@ -80,7 +86,8 @@ def _header(lines: list[_Line], columns: Collection[str]) -> _Line | None:
     if any(re.fullmatch(r"column\d+", x) for x in wanted):
         return None
     tables = [x for x in below_titles if x.heads_a_table() and not x.cells[0].startswith("#")]
-    line = next((x for x in tables if x is lines[0] or not any(cell.startswith(" ") for cell in x.cells)), lines[0])
+    unspaced = (x for x in tables if not any(cell.startswith(" ") for cell in x.cells))
+    line = next((x for x in unspaced if x is lines[0] or x.holds_names()), lines[0])
     if not line.holds_names():
         raise ValueError(_NO_HEADER.format(line.index + 1))
     return line
@@ -150,7 +157,7 @@ def csv_rows(
     header = _header(lines, columns)
     first = header or lines[0]
     separator, names = first.separator, _column_names(header.cells if header else [""] * len(first.cells), columns)
-    is_spaced = header is not None and len(names) > 1 and all(x.startswith(" ") for x in header.cells[1:])
+    is_spaced = header is not None and header.is_spaced
     # Spreadsheets quote cells. Plain TSV does not, and its quotes, as in `"Hi" she said`, are text.
     is_plain = is_tsv and separator == "\t" and not _is_validly_quoted(path, encoding, first.index)
     quoting = csv.QUOTE_NONE if is_plain else csv.QUOTE_MINIMAL
