@@ -95,6 +95,7 @@ def test_a_recipe_file_serves_another_architecture():
         ("--model.architecture gpt2 --model.settings.n_iner 8", "n_iner is not a field of GPT2Config"),
         ("--model.architecture gtp2", "no architecture 'gtp2'"),
         ("--model.architecture t5", "no baseline"),
+        ("--model.architecture bert", "would see what it predicts"),
         ("--steps 3 --minutes 1", "not both"),
         ("--decay_fraction 0.5", "goes with --schedule hold"),
         ("--curriculum_fraction 0.9", "goes with --curriculum"),

@@ -9,6 +9,7 @@ from torch.nn import functional
 from transformers import (
     CONFIG_MAPPING,
     MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_MASKED_LM_MAPPING,
     AttentionInterface,
     AutoConfig,
     PreTrainedConfig,
@@ -112,6 +113,8 @@ def baseline_config(recipe: ModelRecipe, positions: int, vocabulary: Fields) -> 
     stock = AutoConfig.for_model(model_type)
     if model_type == "tricore" or type(stock) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise ValueError(f"--model.architecture {name} is no baseline: it must be a causal model of Transformers' own.")
+    if type(stock) in MODEL_FOR_MASKED_LM_MAPPING and not (shape | recipe.settings).get("is_decoder"):
+        raise ValueError(f"{name} is a masked language model, which would see what it predicts. Name a causal model.")
     for setting in recipe.settings:  # a config takes any name, and ignores those that it does not know
         if not hasattr(stock, setting):
             raise ValueError(f"--model.settings.{setting} is not a field of {type(stock).__name__}.")
