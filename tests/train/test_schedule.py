@@ -82,3 +82,24 @@ def test_minutes_are_filled_and_the_rate_ends_near_zero(tricore, text_file, run,
     assert rates[-1] < 0.01 * max(rates)
     assert max(rates) == pytest.approx(record["recipe"]["learning_rate"], rel=0.01)
     assert sum("validation" in x for x in record["history"]) == 4
+
+
+def test_a_run_that_its_epochs_ended_is_extended_by_raising_them(train, run):
+    train(*HOLD, "--steps=100", "--max_epochs=0.25")
+    assert read_record(run)["steps"] == 10
+    with pytest.raises(SystemExit, match=r"max_epochs 0\.25 limits this run"):
+        train("--resume", "--steps=200")
+    train("--resume", "--steps=100", "--max_epochs=0.5")
+    assert read_record(run)["steps"] == 19
+    train("--resume", "--steps=30", "--max_epochs=null")
+    assert read_record(run)["steps"] == 30
+
+
+def test_a_run_is_not_extended_from_the_branch_point_of_another(train, before_step, run):
+    train(*HOLD)
+    before_step(10, lambda _: os.kill(os.getpid(), signal.SIGTERM))
+    with pytest.raises(SystemExit):
+        train(*HOLD, "--seed=1", "--overwrite")
+    (run / "checkpoint.safetensors").unlink()
+    with pytest.raises(SystemExit, match="is another run's"):
+        train("--resume", "--steps=20")
