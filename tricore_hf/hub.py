@@ -51,7 +51,9 @@ def push(
 ) -> str:
     """Check a model or an export of the tracks, publish it in one commit, and say where. The folder is only read."""
     check_can_push(repo_id)
-    folder = Path(locate(folder)).absolute()
+    if not Path(found := locate(folder)).is_dir():
+        raise FileNotFoundError(f"No such folder: {found}. Only a folder on this machine can be pushed.")
+    folder = Path(found).absolute()
     named = [baseline] if isinstance(baseline, str | Path) else baseline or []
     baselines = [Path(locate(x)).absolute() for x in named]
     retry = ["tricore", "push", str(folder), repo_id, *["--public"] * public, *(f"--baseline={x}" for x in baselines)]

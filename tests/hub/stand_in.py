@@ -13,8 +13,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 HOST, USER, TOKEN = "127.0.0.1", "someone", "hf_dummy"
-_API = re.compile(r"/api/(?:models/|(?=datasets/))((?:datasets/)?[^/]+/[^/]+)(?:/([a-z-]+)(?:/[^/]+/?(.*))?)?")
-_FILE = re.compile(r"/(.+?)/resolve/[^/]+/(.+)")
+_API = re.compile(r"/api/(?:models/|(?=datasets/))((?:datasets/)?[^/]+/[^/]+)(?:/([a-z-]+)(?:/([^/]+)/?(.*))?)?")
+_FILE = re.compile(r"/(.+?)/resolve/([^/]+)/(.+)")
 
 
 @dataclass
@@ -22,6 +22,11 @@ class Repository:
     files: dict[str, bytes] = field(default_factory=dict)
     private: bool = False
     commits: int = 0
+    branches: dict[str, "Repository"] = field(default_factory=dict)  # and pull requests
+
+    def at(self, revision):
+        known = {x.sha: x for x in (*self.branches.values(), self)} | self.branches
+        return self if revision in (None, "main") else known.get(revision)
 
     @property
     def sha(self):
@@ -117,9 +122,17 @@ class _Handler(BaseHTTPRequestHandler):
         repository = match and self.server.repositories.get(match[1])
         if not repository or (repository.private and not signed_in):
             return self._missing("RepoNotFound")
+        revision = match[2 if match.re is _FILE else 3]
+        if match.re is _API and match[2] == "branch":
+            repository.branches.setdefault(revision, Repository(dict(repository.files)))
+            return self._reply({})
+        if not (branch := repository.at(revision)):
+            return self._missing("RevisionNotFound")
         if match.re is _FILE:
-            return self._file(repository, match[2])
-        return self._api(repository, *match.groups(), body)
+            return self._file(branch, match[3])
+        if match[2] == "commit" and "create_pr=1" in self.path:
+            repository.branches["pull-request"] = branch = Repository(dict(branch.files))
+        return self._api(branch, match[1], match[2], match[4], body)
 
     do_GET = do_HEAD = do_POST = _handle
 
@@ -167,4 +180,5 @@ class _Handler(BaseHTTPRequestHandler):
                 del repository.files[change["value"]["path"]]
         repository.commits += 1
         sha = repository.sha
-        return self._reply({"commitUrl": f"{self.server.url}/{name}/commit/{sha}", "commitOid": sha})
+        url = f"{self.server.url}/{name}"
+        return self._reply({"commitUrl": f"{url}/commit/{sha}", "commitOid": sha, "pullRequestUrl": None})

@@ -315,3 +315,32 @@ def test_any_transformers_folder_is_pushed_without_its_other_files(hub, run, tri
     assert set(hub.repositories[REPO].files) == wanted
     greedy = ["--prompt=a", "--temperature=0", "--max_new_tokens=3"]
     assert tricore("generate", REPO, *greedy) == tricore("generate", run, *greedy)
+
+
+@pytest.mark.parametrize(
+    ("settings", "branch"),
+    [
+        ({"revision": "next"}, "next"),
+        ({"create_pr": True}, "pull-request"),
+        ({"revision": "next", "create_pr": True}, "pull-request"),
+    ],
+)
+def test_python_pushes_to_a_branch_or_a_pull_request_and_leaves_main_alone(hub, run, settings, branch):
+    model = AutoModelForCausalLM.from_pretrained(run)
+    model.push_to_hub(REPO)
+    repository = hub.repositories[REPO]
+    repository.files["pytorch_model.bin"] = b"stale"
+    before = dict(repository.files)
+    model.lm_head.weight.data = 3 * model.lm_head.weight.data
+    model.push_to_hub(REPO, **settings)
+    assert repository.files == before
+    pushed = repository.branches[branch].files
+    assert sorted(pushed) == read_record(run)["files"]
+    assert pushed["model.safetensors"] != before["model.safetensors"]
+    assert b"No scores" in pushed["README.md"]
+
+
+@pytest.mark.parametrize("arguments", [["push", "someone/typo", REPO], ["compare", "someone/typo"]])
+def test_a_command_that_needs_a_folder_says_so_of_a_hub_name(tricore, arguments):
+    with pytest.raises(SystemExit, match=r"No such folder: someone/typo\. .*on this machine"):
+        tricore(*arguments)

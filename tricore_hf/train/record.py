@@ -86,6 +86,8 @@ def read_record(run: str | Path) -> Record:
     run = os.path.expanduser(run)
     check_not_stopped(run)
     path = Path(run, RECORD_NAME)
+    if not os.path.isdir(run):
+        raise FileNotFoundError(f"No such folder: {run}. Name a run on this machine, since the Hub has no run records.")
     if not path.is_file():
         raise FileNotFoundError(f"{run} is not a finished training run: it has no {RECORD_NAME}.")
     try:
