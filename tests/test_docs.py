@@ -1,52 +1,162 @@
-"""The examples in the README and the docs run as printed."""
+"""The manual's examples run as printed, its links resolve, and its reference pages miss nothing."""
 
+import importlib
 import re
 import shlex
+import sys
+from dataclasses import fields
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
+from transformers import PreTrainedConfig
 
-from tests.train.conftest import TEXT
-from tricore_hf.cli import main
+import tricore_hf
+from tests.train.conftest import TEXT, TINY
+from tricore_hf.cli import COMMANDS, main
+from tricore_hf.data.tasks.task import HELD_OUT_SAMPLES
+from tricore_hf.train.protocols import TEXT_MODEL
 
 ROOT = Path(__file__).parents[1]
+MARKDOWN = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")), *sorted(ROOT.glob("model_cards/*.md"))]
+FENCE = re.compile(r"^```(\w*)\n(.*?)^```", re.S | re.M)
+# The pages whose examples run, and the optional libraries that they need.
+PAGES = {
+    "README.md": [],
+    "docs/comparing.md": [],
+    "docs/data.md": [],
+    "docs/ecosystem.md": ["lm_eval", "onnxruntime", "onnxscript", "peft", "trl"],
+    "docs/fine_tuning.md": [],
+    "docs/generation.md": [],
+    "docs/language.md": [],
+    "docs/model.md": ["tricore"],
+    "docs/own_task.md": [],
+    "docs/parts.md": [],
+    "docs/roles.md": [],
+    "docs/state.md": [],
+    "docs/tracks.md": ["evaluate"],
+    "docs/training.md": [],
+    "docs/tutorial.md": [],
+}
+# Their models have head sizes that no other test has, and compiling kernels for those would take longer than they run.
+WITHOUT_KERNELS = {"docs/tracks.md", "docs/training.md"}
+USERS_FILES = {
+    "book.txt": TEXT,
+    "other.txt": "A page that no model here has been trained on.\n" * 3,
+    "reviews.csv": "stars,body\n" + "".join(f"{i % 5},Review {i}: it does what it says.\n" for i in range(60)),
+    "project/main.py": "".join(f"def times_{i}(x):\n    return {i} * x\n" for i in range(200)),
+}
 
 
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text("utf-8"), re.S | re.M)
+def read(page):
+    return (ROOT / page).read_text("utf-8")
 
 
-def run_python_examples(page):
-    examples, names = blocks(page, "python"), {}
-    assert examples
-    for number, example in enumerate(examples, 1):
-        exec(compile(example, f"{page}, example {number}", "exec"), names)
+def commands_in(block):
+    return [words for line in block.replace("\\\n", " ").splitlines() if (words := shlex.split(line, comments=True))]
 
 
-@pytest.mark.parametrize(
-    ("page", "libraries"),
-    [
-        ("ecosystem", ["lm_eval", "onnxruntime", "onnxscript", "peft", "trl"]),
-        ("generation", []),
-        ("model", ["tricore"]),
-        ("tracks", ["evaluate"]),
-        ("training", []),
-    ],
-)
-def test_the_examples_run_in_order(page, libraries, tmp_path, monkeypatch):
-    for library in libraries:
+@pytest.fixture(scope="module")
+def shipped_folder(tmp_path_factory):
+    """A tiny stand-in for tricore-books."""
+    folder = tmp_path_factory.mktemp("shipped")
+    (folder / "books.txt").write_text(TEXT.upper(), encoding="utf-8")
+    main(["train", f"--text={folder / 'books.txt'}", f"--output_dir={folder / 'tricore-books'}", "--steps=1", *TINY])
+    return folder
+
+
+@pytest.fixture
+def reader(shipped_folder, tmp_path, monkeypatch):
+    """A folder with the files that the manual tells its reader to bring, in which every run is short."""
+    monkeypatch.chdir(tmp_path)
+    for name, text in USERS_FILES.items():
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text(text, encoding="utf-8")
+    monkeypatch.setattr("tricore_hf.pretrained._FOLDER", shipped_folder)
+    for module in ("pretrained", "loading"):
+        monkeypatch.setattr(f"tricore_hf.{module}.SHIPPED", ("tricore-books",))
+    monkeypatch.setattr("tricore_hf.train.loop.steps_within_epochs", lambda *_: 2)
+    monkeypatch.setitem(TEXT_MODEL, "num_hidden_layers", 1)
+    monkeypatch.setattr("tricore_hf.train.sources.tasks.ROWS_PER_BLOCK", 64)
+    monkeypatch.setattr("tricore_hf.train.sources.tasks.SAMPLES_PER_SHAPE", 1)
+    monkeypatch.setattr("tricore_hf.data.builders.DEFAULT_TRAIN_SIZE", 8)
+    for split in HELD_OUT_SAMPLES:
+        monkeypatch.setitem(HELD_OUT_SAMPLES, split, 4)
+    yield
+    sys.modules.pop("parity", None)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_the_examples_run_in_order(page, reader, monkeypatch):
+    for library in PAGES[page]:
         pytest.importorskip(library)
-    monkeypatch.chdir(tmp_path)
-    run_python_examples(f"docs/{page}.md")
+    if page in WITHOUT_KERNELS:
+        monkeypatch.setenv("TRICORE_BACKEND", "torch")
+    examples, names = [x for x in FENCE.findall(read(page)) if x[0] in ("python", "bash", "yaml")], {}
+    assert examples
+    for number, (language, example) in enumerate(examples, 1):
+        if file := re.match(r"# (\w+\.\w+)\n", example):
+            Path(file[1]).write_text(example, encoding="utf-8")
+        elif language == "python":
+            exec(compile(example, f"{page}, example {number}", "exec"), names)
+        else:
+            for program, *arguments in commands_in(example):
+                assert program == "tricore", "Mark a block that cannot run here as sh."
+                main(arguments)
 
 
-def test_the_readme_runs_with_a_shorter_training(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    Path("book.txt").write_text(TEXT, encoding="utf-8")
-    for line in "".join(blocks("README.md", "bash")).splitlines():
-        program, command, *options = shlex.split(line)
-        assert program == "tricore"
-        main([command, *options, *(["--steps=3"] if command == "train" else [])])
-    run_python_examples("README.md")
-    assert capsys.readouterr().out.count("ROMEO:") == 2
-    assert Path("state.safetensors").exists()
+def test_every_option_that_the_manual_names_exists(capsys):
+    """This also covers prose, and the commands that need the Hub or a GPU."""
+    for command in COMMANDS:
+        with pytest.raises(SystemExit):
+            main([command, "--help"])
+    option = re.compile(r"(?<![\w-])--(?:model\.)?[a-z][a-z_]*[a-z]\b")
+    known = set(option.findall(capsys.readouterr().out))
+    of_other_programs = {"--config_file", "--num_processes", "--only", "--seeds", "--arms", "--tracks", "--size"}
+    for page in (*PAGES, "docs/commands.md", "docs/configuration.md", "docs/formats.md", "docs/hub.md"):
+        assert set(option.findall(read(page))) - known - of_other_programs <= {"--model"}, page
+
+
+def anchors_of(path):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.*)", FENCE.sub("", read(path)), re.M)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def links_of(path):
+    """The file and the anchor of each relative link."""
+    targets = map(urlsplit, re.findall(r"\]\(([^)\s]+)\)", FENCE.sub("", read(path))))
+    return [((path.parent / x.path).resolve() if x.path else path, x.fragment) for x in targets if not x.scheme]
+
+
+@pytest.mark.parametrize("path", MARKDOWN, ids=lambda path: str(path.relative_to(ROOT)))
+def test_links_resolve(path):
+    dead = [(x, anchor) for x, anchor in links_of(path) if not x.exists() or (anchor and anchor not in anchors_of(x))]
+    assert not dead
+
+
+def test_the_index_lists_every_page():
+    index = ROOT / "docs" / "README.md"
+    assert set(ROOT.glob("docs/*.md")) - {page for page, _ in links_of(index)} == {index}
+
+
+def first_cells(text):
+    """The names in the first column of a page's tables."""
+    return {name for cell in re.findall(r"^\| ([^|]*)", text, re.M) for name in re.findall(r"`([\w. ]*\w)", cell)}
+
+
+def test_the_api_page_has_every_public_name_and_no_other():
+    exported, submodules = read("docs/api.md").split("## Submodules")
+    assert first_cells(exported) == set(tricore_hf.__all__)
+    assert first_cells(submodules)
+    for module, _, name in (x.rpartition(".") for x in first_cells(submodules)):
+        assert hasattr(importlib.import_module(f"tricore_hf.{module}"), name)
+
+
+def test_the_configuration_page_has_every_field():
+    own = {x.name for x in fields(tricore_hf.TriCoreConfig)} - {x.name for x in fields(PreTrainedConfig)}
+    assert own <= first_cells(read("docs/configuration.md"))
+
+
+def test_the_commands_page_has_every_command():
+    assert {x.split()[1] for x in first_cells(read("docs/commands.md")) if " " in x} == set(COMMANDS)
