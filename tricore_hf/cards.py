@@ -12,7 +12,8 @@ from tricore_hf.train.record import Record
 
 # How the names of the recipe's fields start that choose the data.
 _TRACK_DATA = ("track", "dataset")
-_TEXT_DATA = (*_TRACK_DATA, "text", "validation", "context", "tokenizer", "train_tokenizer")
+_TEXT_DATA: tuple[str, ...] = (*_TRACK_DATA, "text", "validation", "context", "tokenizer", "train_tokenizer")
+_TEXT_DATA += ("examples", "background")
 
 
 def model_card(
@@ -27,9 +28,9 @@ def model_card(
 
 def _scored_on(record: Record) -> dict[str, Any]:
     recipe = Recipe.from_dict(record["recipe"])
-    starts = _TEXT_DATA if recipe.is_text else _TRACK_DATA
+    starts = _TRACK_DATA if recipe.is_task else _TEXT_DATA
     data = {name: value for name, value in asdict(recipe).items() if name.startswith(starts)}
-    return data if recipe.is_text else data | {"task": recipe.tasks()[-1]}
+    return data | {"task": recipe.tasks()[-1]} if recipe.is_task else data
 
 
 def _check_comparable(record: Record, baseline: Record) -> None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
@@ -23,6 +24,7 @@ from tricore_hf.train.record import Record, read_record, steps_taken
 from tricore_hf.train.sources.tasks import TaskSource
 
 _HEADINGS = {"bits_per_byte": "Bits/byte", "loss": "Nats/token", "accuracy": "Accuracy"}
+_HEADINGS |= {"exact_match": "Exact match", "buried_exact_match": "In background", "commonest_answer": "Commonest"}
 _NEARLY_ALL = 0.99  # text is cut at a token, so tokenizers hold out slightly different bytes
 
 
@@ -51,6 +53,9 @@ class Run:
         if recipe.is_text:
             each = recipe.batch_size * recipe.context
             return range(0, (steps + 1) * each, each)
+        if recipe.examples:  # its steps differ, and each report has the count so far
+            reports = [(0, 0), *((x["step"], x["tokens"]) for x in self.record["history"])]
+            return np.interp(range(steps + 1), *zip(*reports, strict=True)).astype(int).tolist()
         source = TaskSource(recipe)
         lengths = {task: task.length for task in source.stages}  # a curriculum's differ
         return [0, *itertools.accumulate(recipe.batch_size * lengths[source.task_at(i)] for i in range(steps))]
@@ -98,6 +103,8 @@ def _held_out_tokens(run: Run) -> Hashable:
     recipe, fingerprint = run.recipe, run.record.get("data_fingerprint", "")
     if recipe.is_text:
         return fingerprint, recipe.validation_fraction, recipe.validation_max_tokens
+    if recipe.examples:
+        return run.record["data"]["held_out_digest"]
     return fingerprint, recipe.tasks()[-1]
 
 
@@ -130,6 +137,11 @@ def caveats(runs: Sequence[Run]) -> Iterator[str]:
     yield from _about_held_out_data(runs)
     if _in_bytes(runs):
         yield "The tokenizers differ, so scores are in bits a byte, and a token is more text for one run than another."
+    of_examples = [x for x in runs if x.recipe.examples]
+    if len({x.vocabulary for x in of_examples}) > 1:
+        yield "The tokenizers differ, so the exact matches can be compared and the losses for each token cannot."
+    if len(_groups(of_examples, lambda x: (x.recipe.background, max(x.recipe.background_stages)))) > 1:
+        yield "The backgrounds differ, so only the scores without background can be compared."
     if len(contexts := _groups([x for x in runs if x.recipe.is_text], lambda x: x.recipe.context)) > 1:
         yield f"The contexts differ, and a longer one helps: {'; '.join(f'{n} for {x}' for n, x in contexts.items())}."
     if len(machines := _groups(runs, lambda x: (x.record["hardware"], x.record["processes"]))) > 1:
@@ -137,7 +149,7 @@ def caveats(runs: Sequence[Run]) -> Iterator[str]:
     for run in runs:
         if run.recipe.init_from:
             yield f"{run.name} was fine-tuned. Its tokens and seconds leave out the training of {run.recipe.init_from}."
-        if run.record.get("kept_step") is not None and run.recipe.text:
+        if run.record.get("kept_step") is not None and not run.recipe.track:
             yield f"{run.name} kept its best checkpoint, so its held-out score was also used to choose it."
         if run.record.get("weights_digest") not in (None, digest_if_any(run.folder)):
             yield f"The weights in {run.name} have changed since it was trained. Its scores are of the earlier ones."

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import psutil
@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.generation import BaseStreamer
 
-from tricore_hf.cache_tricore import layer_state_shapes
+from tricore_hf.cache_tricore import TriCoreCache, layer_state_shapes
 from tricore_hf.inputs_tricore import pieces
 from tricore_hf.streaming import TriCoreStream
 
@@ -22,6 +22,7 @@ _STREAM_SETTINGS = {
     *("bos_token_id", "pad_token_id", "use_cache", "output_attentions", "output_hidden_states"),
     *("transformers_version", "_from_model_config"),
 }
+_KEPT_TOKENS = 2**12  # shorter pieces are joined
 _ACTIVATIONS_PER_CHANNEL = 16  # roughly, for one token in one block
 
 
@@ -29,12 +30,17 @@ class Continuation:
     """The settings for continuing ids [1, T]: those given, then the checkpoint's, then Transformers' defaults.
 
     Args:
+        ids: The prompt, whole or in pieces. A stream reads all pieces but the last at once, and does not keep them.
         samples: How many continuations to make, as one batch or as the best of a beam search.
         changes: Fields of `GenerationConfig`. None changes nothing, and a temperature says whether to sample.
     """
 
-    def __init__(self, model: PreTrainedModel, ids: Tensor, samples: int | None = None, **changes: Any) -> None:
-        self.model, self.ids, stored = model, ids.to(model.device), model.generation_config
+    def __init__(
+        self, model: PreTrainedModel, ids: Tensor | Iterable[Tensor], samples: int | None = None, **changes: Any
+    ) -> None:
+        self.model, stored, self._cache = model, model.generation_config, TriCoreCache()
+        self._streams = model.config.model_type == "tricore" and stored.to_diff_dict().keys() <= _STREAM_SETTINGS
+        self.ids = ids = (ids if isinstance(ids, Tensor) else self._unread(iter(ids))).to(model.device)
         changes = {name: value for name, value in changes.items() if value is not None}
         if "temperature" in changes:
             changes["do_sample"] = changes["temperature"] != 0
@@ -53,6 +59,18 @@ class Continuation:
             raise ValueError(f"--samples must be at most {self.beams}, the number of beams that this model searches.")
         self._check_memory()
         self._changes = changes | {"num_return_sequences": self.samples if self.beams > 1 else 1}
+
+    def _unread(self, prompt: Iterator[Tensor]) -> Tensor:
+        if not self._streams:
+            return torch.cat(list(prompt), 1)
+        stream, last = TriCoreStream(self.model, self._cache), next(prompt)
+        for piece in prompt:
+            if last.shape[1] < _KEPT_TOKENS:
+                last = torch.cat([last, piece], 1)
+            else:
+                stream.feed(last)
+                last = piece
+        return last
 
     @property
     def can_be_streamed(self) -> bool:
@@ -75,12 +93,13 @@ class Continuation:
     def run(
         self, tokenizer: PreTrainedTokenizerBase, streamer: BaseStreamer | None = None, compile: bool | None = None
     ) -> list[list[int]]:
-        """Each sample's ids, from the start of the prompt to its end token."""
+        """Each sample's ids, from the start of `self.ids` to its end token."""
         model, ids = self.model, self.ids if self.beams > 1 else self.ids.expand(self.samples, -1)
         settings: GenerationConfig = model._prepare_generation_config(None, **self._changes)[0]
         ends = torch.tensor([] if settings.eos_token_id is None else settings.eos_token_id).flatten().tolist()
-        if model.config.model_type == "tricore" and model.generation_config.to_diff_dict().keys() <= _STREAM_SETTINGS:
-            stream = TriCoreStream(model, compile=compile)
+        if self._streams:
+            stream = TriCoreStream(model, self._cache.detach(), compile=compile)
+            stream.cache.batch_repeat_interleave(self.samples)
             stream.feed(ids)
             temperature, top_p = settings.temperature if settings.do_sample else 0, settings.top_p
             tokens = stream.generate(

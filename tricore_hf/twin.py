@@ -26,6 +26,8 @@ def twin_recipe(run: Run) -> Recipe:
         raise ValueError(f"{run.name} is a GPT-2 already. Name the run that needs a --twin first.")
     if recipe.init_from is not None:
         raise ValueError(f"{run.name} was fine-tuned, so a GPT-2 from scratch would be no twin. Leave out --twin.")
+    if recipe.carry_windows > 1:
+        raise ValueError(f"{run.name} carried its state between windows, and a GPT-2 has none. Leave out --twin.")
     if recipe.tokenizer and os.path.isabs(recipe.tokenizer) and not os.path.exists(recipe.tokenizer):
         recipe = replace(recipe, tokenizer=str(run.folder))  # which holds a copy
     source = load_source(recipe)
@@ -42,7 +44,7 @@ def twin_recipe(run: Run) -> Recipe:
     one, two = (count_parameters(replace(model, mlp_ratio=x), source.longest_row, source.vocab_size) for x in (1, 2))
     width = ours.hidden_size * (1 + (run.record["parameters"] - one) / (two - one))
     ratio = max(1.0, _MLP_MULTIPLE * round(width / _MLP_MULTIPLE) / ours.hidden_size)
-    length = {"steps": steps_taken(run.record), "minutes": None, "max_epochs": None}
+    length = {"steps": steps_taken(run.record), "minutes": None, "max_epochs": None, "piece_length": None}
     return replace(recipe, model=replace(model, mlp_ratio=ratio), cuda_graph=None, **length)  # type: ignore[arg-type]
 
 

@@ -14,7 +14,10 @@ from transformers import AutoModelForCausalLM
 
 from tests.conftest import HAS_GPU
 from tests.model.helpers import TEXT_BLOCK
+from tests.train.conftest import TEXT
+from tests.train.example_rows import uneven_rows, write_rows
 from tricore_hf.train.loop import Training
+from tricore_hf.train.presets import make_recipe
 from tricore_hf.train.recipe import Recipe
 from tricore_hf.train.record import read_record
 
@@ -41,6 +44,14 @@ RECIPES = {
     "fsdp_no_memory": BASE.changed({"enable_fast_weight": False}),
     "fsdp_text_block": BASE.changed(TEXT_BLOCK | {"tie_word_embeddings": True, "max_loops": 0, "num_hidden_layers": 2}),
 }
+# Rows with different numbers of targets, of which some are read in pieces, and text whose state is carried.
+SMALL = {"hidden_size": 16, "num_heads": 2, "num_hidden_layers": 1}
+UNEVEN = {
+    "examples": {"model": SMALL | {"write_penalty": 0.1, "fixed_decay_layers": [0]}, "piece_length": 24},
+    "fsdp_examples": {"model": SMALL, "piece_length": 24, "gradient_accumulation_steps": 2},
+    "gpt2_examples": {"model": SMALL | {"architecture": "gpt2"}},
+    "carried": {"model": SMALL, "carry_windows": 3, "gradient_accumulation_steps": 2},
+}
 MUON = dict.fromkeys(("muon", "fsdp_muon"), BASE.changed(optimizer="muon"))
 
 
@@ -50,18 +61,27 @@ def free_port():
 
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory):
+def recipes(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("data")
+    (folder / "text.txt").write_text(TEXT, encoding="utf-8")
+    data = {"examples": str(write_rows(folder / "rows.jsonl", uneven_rows()))}, {"text": str(folder / "text.txt")}
+    shared = {"steps": 6, "batch_size": 4, "context": 32, "evaluations": 0, "optimizer": "adamw"}
+    return RECIPES | {name: make_recipe(**shared, **data[name == "carried"], **x) for name, x in UNEVEN.items()}
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory, recipes):
     folder = tmp_path_factory.mktemp("distributed")
-    (folder / "recipes.json").write_text(json.dumps({name: asdict(x) for name, x in (RECIPES | MUON).items()}))
+    (folder / "recipes.json").write_text(json.dumps({name: asdict(x) for name, x in (recipes | MUON).items()}))
     launcher = ["-m", "torch.distributed.run", "--nproc_per_node=2", "--master_addr=127.0.0.1"]
     script = [f"--master_port={free_port()}", Path(__file__).parent / "scripts" / "two_processes.py", folder]
     subprocess.run([sys.executable, *launcher, *script], env=ENVIRONMENT, check=True, timeout=300)
     return folder
 
 
-@pytest.mark.parametrize("name", RECIPES)
-def test_two_processes_train_as_one_does(runs, name):
-    record, single = read_record(runs / name), Training(RECIPES[name])
+@pytest.mark.parametrize("name", [*RECIPES, *UNEVEN])
+def test_two_processes_train_as_one_does(runs, recipes, name):
+    record, single = read_record(runs / name), Training(recipes[name])
     losses = torch.stack([single.step(index) for index in range(6)])
     assert record["processes"] == 2
     assert [x["step"] for x in record["history"]] == [2, 6]
@@ -70,7 +90,7 @@ def test_two_processes_train_as_one_does(runs, name):
     )
     assert record["metrics"] == pytest.approx(single.evaluate(final=True), abs=5e-4)
 
-    ids = single.source.batch(9, slice(None), torch.device("cpu"))["input_ids"]
+    ids = single.source.batch(9, slice(None), torch.device("cpu"))["input_ids"][:, :64]
     saved = AutoModelForCausalLM.from_pretrained(runs / name)
     torch.testing.assert_close(saved(ids).logits, single.model(ids).logits, rtol=1e-4, atol=1e-4)
     assert "gpt2" in name or "modeling_tricore.py" in record["files"]

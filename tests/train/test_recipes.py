@@ -56,8 +56,9 @@ def test_the_heads_decays_follow_their_number(heads, decays):
 
 
 def test_every_shared_setting_reaches_the_config():
+    special = {"dropout": 0.5, "write_threshold": 0.5, "layer_decay_init": [2], "fixed_decay_layers": [0]}
     for setting in fields(TriCoreSettings):
-        value = not setting.default if isinstance(setting.default, bool) else 0.5 if setting.name == "dropout" else 8
+        value = not setting.default if isinstance(setting.default, bool) else special.get(setting.name, 8)
         config = build_config(ModelRecipe(**{setting.name: value}), 8, vocab_size=9)
         assert getattr(config, setting.name) == value
         assert getattr(TriCoreConfig(), setting.name) == setting.default

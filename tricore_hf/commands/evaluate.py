@@ -2,15 +2,22 @@
 
 import sys
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 from tricore_hf.commands.printing import format_metrics
+from tricore_hf.data.examples.options import Columns
 
 
 def run(
     checkpoint: str,
     *,
     text: str | None = None,
+    examples: str | None = None,
+    prompt_column: str | None = None,
+    completion_column: str | None = None,
+    messages_column: str | None = None,
+    output: str | None = None,
+    overwrite: bool = False,
     text_column: str | None = None,
     text_config: str | None = None,
     text_split: str | None = None,
@@ -22,11 +29,18 @@ def run(
     device: str | None = None,
     dtype: Literal["float32", "bfloat16", "float16", "fp32", "bf16", "fp16"] = "float32",
 ) -> None:
-    """Score any causal model on a text, or a run on its held-out data.
+    """Score any causal model on a text or on examples, or a run on its held-out data.
 
     Args:
         checkpoint: A run, any Transformers folder, a Hub name or a shipped checkpoint.
         text: A file, a folder or a Hub dataset to score in full, in place of a run's held-out text.
+        examples: Rows of `prompt` and `completion`, or of `messages`, to score by exact match. They may be of any
+            length, and the options for a text's config, split, files and encoding apply to them too.
+        prompt_column: The prompt's column. Several, as in `input,question`, are joined by newlines.
+        completion_column: The completion's column.
+        messages_column: The column of conversations.
+        output: A JSON Lines file for the model's answers to the examples.
+        overwrite: Whether to replace a file that this command did not write.
         text_column: The column of `text` to read. By default as in training.
         text_config: The dataset's config.
         text_split: The dataset's split. By default `train`.
@@ -39,19 +53,29 @@ def run(
         dtype: The precision of the weights. bfloat16 halves a large model's memory.
     """
     reading = (text_column, text_config, text_split, text_include, text_encoding)
-    if text is None and any(reading):
+    columns, for_text = Columns(prompt_column, completion_column, messages_column), (text, context, max_tokens, task)
+    columns.check()
+    if text is None and examples is None and any(reading):
         raise ValueError("--text_column, --text_config, --text_split, --text_include and --text_encoding need --text.")
+    if examples is None and any(columns):
+        raise ValueError("--prompt_column, --completion_column and --messages_column need --examples.")
+    is_for_text = any(x is not None for x in (*for_text, text_column))
+    if is_for_text and (examples is not None or output is not None):
+        raise ValueError(
+            "--examples and --output do not go with --text, --text_column, --context, --max_tokens or --task."
+        )
     from tricore_hf.data.corpus.documents import Corpus
-    from tricore_hf.train.evaluation import evaluate_model
+    from tricore_hf.loading import locate
+    from tricore_hf.train.evaluation import evaluate_model, record_and_recipe
+    from tricore_hf.train.example_evaluation import evaluate_examples
 
-    metrics = evaluate_model(
-        checkpoint,
-        None if text is None else Corpus(text, *reading),
-        context=context,
-        max_tokens=max_tokens,
-        task=task,
-        device=device,
-        dtype={"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}.get(dtype, dtype),
-        report=partial(print, file=sys.stderr),
-    )
+    precision = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}.get(dtype, dtype)
+    shared: dict[str, Any] = {"device": device, "dtype": precision, "report": partial(print, file=sys.stderr)}
+    location = examples if text is None else text
+    corpus = None if location is None else Corpus(location, *reading)
+    _, recipe = record_and_recipe(locate(checkpoint))
+    if examples is not None or output is not None or (recipe and recipe.examples and not is_for_text):
+        metrics = evaluate_examples(checkpoint, corpus, columns=columns, output=output, overwrite=overwrite, **shared)
+    else:
+        metrics = evaluate_model(checkpoint, corpus, context=context, max_tokens=max_tokens, task=task, **shared)
     print(format_metrics(metrics))

@@ -1,6 +1,8 @@
 """Continue a prompt."""
 
 import math
+import os
+from collections.abc import Iterable
 
 _MOST_SAMPLES = 10**7
 
@@ -9,6 +11,8 @@ def run(
     checkpoint: str,
     *,
     prompt: str,
+    file: str | None = None,
+    text_encoding: str | None = None,
     max_new_tokens: int | None = None,
     temperature: float | None = None,
     top_k: int | None = None,
@@ -22,7 +26,9 @@ def run(
 
     Args:
         checkpoint: A run's folder or a Hub repository.
-        prompt: The text or program to continue.
+        prompt: The text or program to continue. A model that was trained on conversations takes it as a user's message.
+        file: A text of any size to read first, or - for standard input. A newline and the prompt follow it.
+        text_encoding: That text's encoding, such as cp1252 or utf-16. By default UTF-8.
         max_new_tokens: How many tokens to add.
         temperature: How freely to sample. 0 always takes the likeliest token.
         top_k: Sample only among this many likeliest tokens.
@@ -45,22 +51,38 @@ def run(
         if value is not None and not lowest <= value <= highest:
             allowed = f"at least {lowest}" if highest == math.inf else f"from {lowest} to {highest}"
             raise ValueError(f"--{name} must be {allowed}, got {value}.")
+    if text_encoding is not None and file is None:
+        raise ValueError("--text_encoding goes with --file.")
+    if file not in (None, "-") and not (file and os.path.exists(os.path.expanduser(file))):
+        raise FileNotFoundError(f"No such file: {file}.")
 
     import torch
     from transformers import TextStreamer
 
     from tricore_hf.continuation import Continuation
+    from tricore_hf.data.examples.encoding import example_format
+    from tricore_hf.data.examples.prompt_pieces import prompt_pieces
     from tricore_hf.loading import load_model
     from tricore_hf.prompts import check_length, encode_prompt, reads_programs
 
     model, tokenizer = load_model(checkpoint, device)
     settings = {"max_new_tokens": max_new_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p}
-    continuation = Continuation(model, encode_prompt(tokenizer, prompt), samples, **settings)
+    trained_on = example_format(tokenizer)
+    if file is not None and reads_programs(tokenizer):
+        raise ValueError("This model reads programs, and --file is for text. Give the whole program as --prompt.")
+    if file is not None:
+        ids: Iterable[torch.Tensor] = prompt_pieces(tokenizer, prompt, file, text_encoding)
+    else:
+        ids = torch.cat(list(prompt_pieces(tokenizer, prompt)), 1) if trained_on else encode_prompt(tokenizer, prompt)
+    continuation = Continuation(model, ids, samples, **settings)
+    # A document is not printed again, nor is a chat's markup.
+    hides_prompt = file is not None or bool(trained_on.get("is_chat"))
     check_length(model, continuation.length)
     shown = {"skip_special_tokens": not reads_programs(tokenizer)}
-    printer = TextStreamer(tokenizer, **shown) if continuation.can_be_streamed else None
+    printer = TextStreamer(tokenizer, hides_prompt, **shown) if continuation.can_be_streamed else None
     if seed is not None:
         torch.manual_seed(seed)
     rows = continuation.run(tokenizer, printer, compile or None)
     if printer is None:
+        rows = [x[continuation.ids.shape[1] :] for x in rows] if hides_prompt else rows
         print(*tokenizer.batch_decode(rows, **shown), sep="\n---\n")

@@ -85,7 +85,7 @@ def run(
         raise ValueError(f"--layer must be from 0 to {model.config.num_hidden_layers - 1}, got {layer}.")
     if prompt is None:
         recipe = Recipe.from_dict(read_record(locate(checkpoint))["recipe"])
-        if recipe.is_text:
+        if not recipe.is_task:
             raise ValueError("A text model needs a --prompt to draw.")
         ids = get_task(str(recipe.track), recipe.task).held_out("test")["input_ids"][:1]
     else:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-_SHARES = ("accuracy", "floor", "confusion")
+_SHARES = ("accuracy", "floor", "confusion", "exact_match", "commonest_answer")
 
 
 def format_metrics(metrics: Mapping[str, float | None]) -> str:

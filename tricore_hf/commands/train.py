@@ -1,4 +1,4 @@
-"""Train a model on a track or on text."""
+"""Train a model on text, on examples or on a track."""
 
 from collections.abc import Sequence
 from dataclasses import fields
@@ -15,8 +15,8 @@ from tricore_hf.train.recipe_files import SHIPPED_RECIPES, add_options, read_rec
 
 
 def parse(parser: ArgumentParser, arguments: Sequence[str]) -> tuple[Recipe, RunOptions, HubOptions]:
-    parser.usage = "%(prog)s (--text TEXT | --track TRACK | --config CONFIG) --output_dir FOLDER [options]"
-    parser.description = "Train a model on your text (--text) or on a generated task (--track)."
+    parser.usage = "%(prog)s (--text | --examples | --track | --config) NAME --output_dir FOLDER [options]"
+    parser.description = "Train a model on your --text, on your --examples, or on a generated task (--track)."
     about = f"A YAML file of options, or one of {', '.join(SHIPPED_RECIPES)}. The command line overrides it."
     parser.add_argument("--config", action="append", help=about)
     add_options(parser)

@@ -37,6 +37,17 @@ def is_byte_tokenizer(tokenizer: PreTrainedTokenizerFast) -> bool:
     return len(tokenizer) == 257 and tokenizer.eos_token == END_OF_DOCUMENT
 
 
+def tokenizer_kind(tokenizer: PreTrainedTokenizerFast, learned_size: int | None) -> str:
+    """For a run's record."""
+    return "learned" if learned_size else "bytes" if is_byte_tokenizer(tokenizer) else "given"
+
+
+def leading_tokens(tokenizer: PreTrainedTokenizerFast) -> list[int]:
+    """The special tokens that it puts before a text."""
+    encoded = tokenizer("a", return_special_tokens_mask=True)
+    return encoded.input_ids[: [*encoded.special_tokens_mask, 0].index(0)]
+
+
 def _with_pad_for_unused_byte(backend: Tokenizer) -> Tokenizer | None:
     """A copy whose id for the byte 0xFF is a pad, if it has such an id. No text's ids change, nor the model's size."""
     spec = json.loads(backend.to_str())

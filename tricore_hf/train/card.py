@@ -28,6 +28,9 @@ _TEMPLATE = Path(__file__).with_name("card_template.md")
 ARCHITECTURE_NAMES = {"tricore": "TriCore", "gpt2": "GPT-2", "mamba2": "Mamba-2", "gated_deltanet": "Gated DeltaNet"}
 _READ_ANY_LENGTH = ("tricore", "mamba2", "gated_deltanet")
 METRICS = {
+    "exact_match": ("Exact match", ".2%"),
+    "buried_exact_match": ("Exact match in background text", ".2%"),
+    "commonest_answer": ("Share of the commonest answer", ".2%"),
     "accuracy": ("Accuracy", ".2%"),
     "stretched_accuracy": ("Accuracy at 4× the gap", ".2%"),
     "mean_accuracy": ("Mean accuracy over the benchmark's shapes", ".2%"),
@@ -58,8 +61,8 @@ def render_card(
     """A run's card. One that does not come with the weights starts by training them."""
     real = Recipe.from_dict(record["recipe"])
     recipe = Recipe.from_dict(without_paths(record["recipe"]))
-    task = None if recipe.is_text else recipe.tasks()[-1]
-    subject = name or _plain((recipe.track or "text").rpartition(":")[2])
+    task = recipe.tasks()[-1] if recipe.is_task else None
+    subject = name or _plain((recipe.track or ("examples" if recipe.examples else "text")).rpartition(":")[2])
     title, output_dir = f"{architecture_name(record)} on {subject}", f"runs/{subject}"
     columns = {"": ("This model", record["metrics"])}
     named = dict(zip(_baseline_names(baselines), baselines, strict=True))
@@ -88,11 +91,11 @@ def render_card(
         recipe_yaml=yaml.safe_dump(asdict(recipe), sort_keys=False, allow_unicode=True, width=2**31),
         task=task,
         is_built_in=recipe.track in TRACKS,
-        longest_row=recipe.context if task is None else longest_row(recipe),
+        longest_row=longest_row(recipe) if task else (record.get("data") or {}).get("longest_row", recipe.context),
         has_weights=has_weights,
         source="." if has_weights else output_dir,
         train_command=train_command(without_paths(options_of(real)) | {"output_dir": output_dir}),
-        example=_text_example(recipe) if task is None else _task_example(task),
+        example=_task_example(task) if task else _text_example(recipe),
         parent=without_paths(parent),
         baselines=named,
         headings=[label for label, _ in columns.values()],
@@ -139,13 +142,16 @@ def _scored_dataset(record: Record, recipe: Recipe) -> dict[str, Any]:
         kind, name, split = "tricore_tracks" if recipe.track in TRACKS else "generated", recipe.track, "test"
     else:
         kind, name, split = "text", str(recipe.validation_text or recipe.text), "validation"
+        if recipe.examples:
+            kind, name = "examples", recipe.validation_examples or recipe.examples
         if hub_id:
             split = origin["split"] or "train"
     found = {"dataset_type": hub_id or kind, "dataset_name": name, "dataset_split": split}
     if hub_id:
         found |= {"dataset_config": origin["config"], "dataset_revision": origin.get("revision")}
     if hub_id and not (recipe.track or is_apart):
-        found["dataset_name"] = f"{name}, the last {100 * recipe.validation_fraction:g}% of what was read"
+        part = f"the last {100 * recipe.validation_fraction:g}% of what was read"
+        found["dataset_name"] = f"{name}, {'held-out rows' if recipe.examples else part}"
     return found
 
 
@@ -183,6 +189,8 @@ def _task_example(task: Task) -> dict[str, Any]:
 
 def _text_example(recipe: Recipe) -> dict[str, Any]:
     """The prompt never comes from the training text, which may be private."""
+    if recipe.examples:
+        return {"prompt": "Your prompt", "new_tokens": None}
     prompt = "def" if recipe.track else "The"
     room = _NEW_TOKENS if recipe.model.architecture in _READ_ANY_LENGTH else recipe.context - len(prompt)
     return {"prompt": prompt, "new_tokens": max(1, min(room, _NEW_TOKENS))}

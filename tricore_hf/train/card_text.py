@@ -7,9 +7,11 @@ from collections.abc import Mapping
 from pathlib import PureWindowsPath
 from typing import Any
 
+from tricore_hf.train.recipe import LOCATIONS
+
 _PLAIN_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")  # as on the Hub
-_LOCATIONS = {"text", "validation_text", "dataset", "tokenizer", "init_from", "architecture", "location"}
-_NEVER_LOCATIONS = {"text_column", "columns"}
+_LOCATIONS = {*LOCATIONS, "architecture", "location"}
+_NEVER_LOCATIONS = {"text_column", "prompt_column", "completion_column", "messages_column", "columns"}
 _ROOTED = re.compile(r"[/\\]|~\w*[/\\]|[A-Za-z]:[/\\]")
 _BREAKS_A_LINE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 

@@ -3,15 +3,14 @@
 import json
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
-import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from tricore_hf.configuration_tricore import check_format_version
 from tricore_hf.train.files import staging
+from tricore_hf.train.pieces import random_modules
 from tricore_hf.train.record import Record
 from tricore_hf.train.sharding import placed_like, whole
 from tricore_hf.train.step import Stepper
@@ -26,16 +25,13 @@ class Progress:
 
     step: int = 0
     seconds: float = 0.0
+    tokens: int = 0  # that were read, where steps differ in them
     history: list[Record] = field(default_factory=list)
     first_loss: float = 0.0
     parent: Record | None = None  # the name and the digest of the model that the run started from
     branch_step: int | None = None  # where the hold schedule began to fall
     best: Record | None = None  # the step and the error of the best validation, if the recipe keeps it
     best_weights: dict[str, Tensor] = field(default_factory=dict)
-
-
-def _generators(device: torch.device) -> dict[str, Any]:
-    return {"cpu": torch} | ({} if device.type == "cpu" else {device.type: torch.get_device_module(device)})
 
 
 def save_checkpoint(path: Path, stepper: Stepper, progress: Progress, data_fingerprint: str) -> None:
@@ -47,7 +43,9 @@ def save_checkpoint(path: Path, stepper: Stepper, progress: Progress, data_finge
             tensors[f"optimizer/{name}/{key}"] = whole(value)
     if not all(x.isfinite().all() for x in tensors.values()):
         raise FloatingPointError(f"The run diverged: its weights or moments are not finite after step {progress.step}.")
-    for kind, module in _generators(accelerator.device).items():
+    for place, state in enumerate(stepper.carried or ()):
+        tensors[f"carried/{place}"] = accelerator.gather(state).cpu()
+    for kind, module in random_modules(accelerator.device).items():
         tensors[f"random/{kind}"] = accelerator.gather(module.get_rng_state()[None].to(accelerator.device)).cpu()
     header = {
         "format_version": CHECKPOINT_VERSION,
@@ -107,7 +105,12 @@ def _restore(tensors: dict[str, Tensor], stepper: Stepper) -> None:
     for name, parameter in accelerator.unwrap_model(stepper.model).named_parameters():
         state = _under(f"optimizer/{name}/", tensors)
         stepper.optimizer.state[parameter] = {key: placed_like(parameter, x) for key, x in state.items()}
-    for kind, module in _generators(accelerator.device).items():
+    if carried := _under("carried/", tensors):
+        rows = (
+            carried[str(i)].chunk(accelerator.num_processes)[accelerator.process_index] for i in range(len(carried))
+        )
+        stepper.carried = [x.to(accelerator.device, copy=True) for x in rows]
+    for kind, module in random_modules(accelerator.device).items():
         states = tensors.get(f"random/{kind}", ())
         if accelerator.process_index < len(states):  # a run may go on with more processes, or on another device
             module.set_rng_state(states[accelerator.process_index].clone())

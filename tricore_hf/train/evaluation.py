@@ -16,6 +16,7 @@ from tricore_hf.data.corpus.documents import Corpus
 from tricore_hf.data.corpus.overlap import NOTABLE, copied_share
 from tricore_hf.data.corpus.splits import corpora, cut_off_end
 from tricore_hf.data.corpus.tokens import Tokens, cached_tokens, read_corpus
+from tricore_hf.data.tokenizers import leading_tokens
 from tricore_hf.devices import pick_device
 from tricore_hf.loading import load_tokenizer, load_weights, locate
 from tricore_hf.prompts import check_length
@@ -72,10 +73,10 @@ def _overlap_note(record: Record, recipe: Recipe, tokenizer: PreTrainedTokenizer
     return ""
 
 
-def _prefix(tokenizer: PreTrainedTokenizerFast) -> list[int]:
-    """The special tokens that it puts before a text."""
-    encoded = tokenizer("a", return_special_tokens_mask=True)
-    return encoded.input_ids[: [*encoded.special_tokens_mask, 0].index(0)]
+def record_and_recipe(folder: str) -> tuple[Record, Recipe | None]:
+    """Those of a run. Any other model has an empty record."""
+    record = read_record(folder) if Path(folder, RECORD_NAME).exists() else {}
+    return record, Recipe.from_dict(record["recipe"]) if record else None
 
 
 def _context(model: PreTrainedModel, recipe: Recipe | None, asked: int | None, prefix: list[int]) -> int:
@@ -111,7 +112,7 @@ def _check_request(
         raise ValueError("--task changes a track's task, and text has none.")
 
 
-def _check_scorable(name: str, model: PreTrainedModel, tokenizer: Any) -> None:
+def check_scorable(name: str, model: PreTrainedModel, tokenizer: Any) -> None:
     if type(model.config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(model.config, "is_decoder", False):
         raise ValueError(f"{name} is a masked language model, which would see what it predicts. Name a causal model.")
     if not isinstance(tokenizer, PreTrainedTokenizerFast):
@@ -149,9 +150,11 @@ def evaluate_model(
         dtype: The precision of the weights, such as bfloat16.
         report: Is told what was read, and whether a run was trained on it.
     """
-    folder, chosen = locate(name), pick_device(device)
-    record = read_record(folder) if Path(folder, RECORD_NAME).exists() else {}
-    recipe = Recipe.from_dict(record["recipe"]) if record else None
+    (record, recipe), chosen = record_and_recipe(locate(name)), pick_device(device)
+    if recipe and recipe.examples:
+        if text is None:
+            raise ValueError(f"{name} was trained on examples, and has no held-out text. Name some with --text.")
+        record, recipe = {}, None
     corpus = Corpus(text) if isinstance(text, str) else text
     _check_request(recipe, corpus, context, max_tokens, bool(task))
     if corpus is not None:
@@ -159,8 +162,8 @@ def evaluate_model(
     model, tokenizer = load_weights(name, getattr(torch, dtype)).to(chosen), load_tokenizer(name)
     if recipe and not recipe.is_text:
         return _score_task(model, tokenizer, recipe, task)
-    _check_scorable(name, model, tokenizer)
-    prefix = _prefix(tokenizer)
+    check_scorable(name, model, tokenizer)
+    prefix = leading_tokens(tokenizer)
     context = _context(model, recipe, context, prefix)
     if corpus is not None:
         tokens = _read(corpus, recipe, tokenizer, max_tokens)

@@ -74,7 +74,8 @@ class Training:
         if accelerator.process_index:  # or every process would drop the same units
             torch.manual_seed(stream_seed(recipe.seed, "dropout", accelerator.process_index))
         tokens = share * self.source.row_length
-        self.stepper = Stepper(self.model, recipe, accelerator, tokens, self.source.next_token_weight)
+        is_regular = self.source.has_one_shape and self.source.row_length <= (recipe.longest_piece or math.inf)
+        self.stepper = Stepper(self.model, recipe, accelerator, tokens, self.source.next_token_weight, is_regular)
         self.progress = Progress(parent=parent)
         self.total_steps = self._at_most(_FIRST_PLAN if recipe.minutes else recipe.steps)
 
@@ -87,7 +88,7 @@ class Training:
             self.total_steps = self._steps_within_minutes(progress.history[-1], progress.history[:-1])
 
     def step(self, index: int) -> Tensor:
-        batch = self.source.batch(index, self.rows, self.accelerator.device)
+        batch = self.source.batch_in_run(index, self.total_steps, self.rows, self.accelerator.device)
         return self.stepper(batch, learning_rate(self.recipe, index, self.total_steps))
 
     def predict(self, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -116,6 +117,7 @@ class Training:
         paused, started = False, perf_counter()
         while not (self.is_done or paused):
             losses.append(self.step(progress.step))
+            progress.tokens += self.source.tokens_in(progress.step, self.total_steps)
             progress.step += 1
             bar.update()
             if progress.step == 1:
@@ -145,6 +147,8 @@ class Training:
     def _report(self, loss: float, validates: bool, bar: tqdm) -> None:
         step, history = self.progress.step, self.progress.history
         history.append({"step": step, "seconds": round(self.progress.seconds, 3), "loss": round(loss, 6)})
+        if self.progress.tokens:
+            history[-1]["tokens"] = self.progress.tokens
         self._check_not_diverged()
         logged = {"train/loss": loss, "train/learning_rate": learning_rate(self.recipe, step - 1, self.total_steps)}
         if validates:
@@ -153,6 +157,8 @@ class Training:
                 self._note_if_best(scores)
             logged |= {f"validation/{name}": value for name, value in scores.items() if value is not None}
             score = f"accuracy {scores['accuracy']:.1%}" if "floor" in scores else f"loss {scores['loss']:.3f}"
+            if "exact_match" in scores:
+                score = f"exact match {scores.get('buried_exact_match', scores['exact_match']):.1%}"
             bar.set_description(f"validation {score}", refresh=False)
         bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
         self.accelerator.log(logged, step)
@@ -170,7 +176,8 @@ class Training:
             raise FloatingPointError(f"The run diverged: the loss is {loss:,.1f} by step {step}.")
 
     def _note_if_best(self, scores: Metrics) -> None:
-        error, progress = 1 - scores["accuracy"] if "floor" in scores else scores["loss"], self.progress
+        error = 1 - scores["accuracy"] if "floor" in scores else scores.get("buried_loss", scores["loss"])
+        progress = self.progress
         if progress.best is None or error <= progress.best["error"]:
             progress.best = {"step": progress.step, "error": error}
             progress.best_weights = {name: whole(x).clone() for name, x in self.model.named_parameters()}

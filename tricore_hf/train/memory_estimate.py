@@ -21,7 +21,8 @@ def least_memory(recipe: Recipe, source: Source, accelerator: Accelerator) -> di
     model, vocab_size = recipe.model, source.vocab_size
     parameters = count_parameters(model, source.longest_row, vocab_size)
     shards = accelerator.num_processes if accelerator.distributed_type == "FSDP" else 1
-    tokens = recipe.batch_size // accelerator.num_processes // recipe.gradient_accumulation_steps * source.row_length
+    length = min(source.row_length, recipe.longest_piece or source.row_length)
+    tokens = recipe.batch_size // accelerator.num_processes // recipe.gradient_accumulation_steps * length
     number = 4 if recipe.mixed_precision == "no" else 2
 
     # Numbers per token that a block keeps for its backward pass.

@@ -52,7 +52,10 @@ def blocks_of(model: PreTrainedModel) -> list[torch.nn.Module]:
 def build_model(recipe: Recipe, source: Source) -> PreTrainedModel:
     """The model on the CPU: the recipe's parent, or else one freshly initialised from torch's global random state."""
     if recipe.init_from is not None:
-        return load_parent(recipe, source)
+        model = load_parent(recipe, source)
+        if recipe.examples is not None:  # the parent may sample, and write on past a completion
+            model.generation_config.update(**source.generation_defaults)
+        return model
     vocabulary = {name: getattr(source.tokenizer, name) for name in _SPECIAL_TOKENS}
     if recipe.model.architecture == "tricore" and recipe.model.discover_roles:
         vocabulary |= discover_roles(source.batch(0, slice(None), torch.device("cpu"))["input_ids"])

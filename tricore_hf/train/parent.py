@@ -39,7 +39,7 @@ def inherit_shape(recipe: Recipe, name: str, given: Mapping[str, Any]) -> Recipe
 
 def with_parents_tokenizer(recipe: Recipe) -> Recipe:
     """The recipe by which the text is read. A parent that was saved without a tokenizer needs --tokenizer."""
-    if recipe.init_from is None or recipe.text is None:
+    if recipe.init_from is None or recipe.track is not None:
         return recipe
     folder = locate(recipe.init_from)
     has_tokenizer = has_file(folder, "tokenizer_config.json")
@@ -58,7 +58,7 @@ def load_parent(recipe: Recipe, source: "Source") -> PreTrainedModel:
     model = load_weights(name, dtype=torch.float32)
     if model.config.vocab_size < source.vocab_size:
         raise ValueError(f"{name} knows {model.config.vocab_size} token ids, and the data has {source.vocab_size}.")
-    if not recipe.is_text and load_tokenizer(name).get_vocab() != source.tokenizer.get_vocab():
+    if recipe.is_task and load_tokenizer(name).get_vocab() != source.tokenizer.get_vocab():
         raise ValueError(f"{name} has another vocabulary than the task, so its ids would mean other words.")
     model.config.update(retuned | {"use_cache": True})  # Trainer leaves the cache off
     model.config.validate()

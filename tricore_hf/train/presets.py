@@ -5,7 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from tricore_hf.train.model_recipe import RETUNABLE, ModelRecipe, settings_of
-from tricore_hf.train.protocols import FINE_TUNING, TEXT_MODEL, Settings
+from tricore_hf.train.protocols import (
+    FINE_TUNING,
+    RECALL_MODEL,
+    RECALL_TOKENIZER,
+    RECALL_TRAINING,
+    TEXT_MODEL,
+    Settings,
+)
 from tricore_hf.train.recipe import Recipe
 from tricore_hf.train.recipe_files import read_recipe_file
 
@@ -31,8 +38,13 @@ def _defaults(given: Settings) -> Recipe:
     if given.get("track") is not None:
         recipe = Recipe.for_track(given["track"], architecture)
     else:
-        model = {name: x for name, x in TEXT_MODEL.items() if name in settings_of(architecture)}
-        recipe = Recipe(text=given.get("text"), model=ModelRecipe(**model, architecture=architecture))
+        shape, training = TEXT_MODEL, {name: given.get(name) for name in ("text", "examples")}
+        if training["examples"] is not None:
+            shape, training = RECALL_MODEL, training | RECALL_TRAINING
+            if parent is None and given.get("tokenizer") is None:
+                training["train_tokenizer"] = RECALL_TOKENIZER
+        model = {name: x for name, x in shape.items() if name in settings_of(architecture)}
+        recipe = Recipe(**training, model=ModelRecipe(**model, architecture=architecture))
     if parent is None:
         return recipe
     tuning = FINE_TUNING if recipe.text else {name: FINE_TUNING[name] for name in ("learning_rate", "keep_best")}
@@ -68,7 +80,9 @@ def load_recipe(name: str | Path, **changes: Any) -> Recipe:
 def options_of(recipe: Recipe) -> dict[str, Any]:
     """The options, by name, that make `tricore train` use this recipe: those in which it differs from the defaults."""
     values, architecture = recipe.options(), recipe.model.architecture
-    chosen = {name: values[name] for name in ("track", "text", "init_from") if values[name] is not None}
+    chosen = {name: values[name] for name in ("track", "text", "examples", "init_from") if values[name] is not None}
+    if recipe.examples is not None and recipe.tokenizer is not None:
+        chosen["tokenizer"] = recipe.tokenizer
     if recipe.init_from is not None and recipe.max_epochs is None and recipe.minutes is None:
         chosen["steps"] = recipe.steps
     defaults = _defaults(chosen | {"model": {"architecture": architecture}}).options()
@@ -77,7 +91,7 @@ def options_of(recipe: Recipe) -> dict[str, Any]:
         defaults["max_epochs"] = None
     if recipe.minutes is not None:
         del values["steps"]
-    if not recipe.is_text:
+    if recipe.is_task:
         defaults["mixed_precision"] = recipe.mixed_precision and "no"
     settable = {f"model.{x}" for x in (RETUNABLE if recipe.init_from else settings_of(architecture))}
     names = [name for name in values if name in settable or not name.startswith("model.")]

@@ -15,6 +15,17 @@ TEXT_MODEL: Settings = {
     "gate_gain": 1.0,
     "text_init": True,
 }
+# For examples: a memory that does not decay, and that affects the loss from the first step.
+RECALL_MODEL: Settings = TEXT_MODEL | {
+    "hidden_size": 64,
+    "num_hidden_layers": 3,
+    "max_loops": 1,
+    "readout_init": 4.0,
+    "fast_decay_init": 30.0,
+    "layer_decay_init": [1.5],
+}
+RECALL_TRAINING: Settings = {"context": 512, "steps": 1500, "learning_rate": 4e-3, "weight_decay": 0.01}
+RECALL_TOKENIZER = 2048  # ids. Names and values are far easier to recall as single tokens.
 FINE_TUNING: Settings = {
     "context": 256,
     "steps": 400,

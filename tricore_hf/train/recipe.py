@@ -9,11 +9,14 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from tricore_hf.data.corpus.options import TextOptions
+from tricore_hf.data.examples.options import ExampleOptions
 from tricore_hf.train.model_recipe import ModelRecipe, require_between
 from tricore_hf.train.protocols import TEXT_MODEL, track_protocol
 
 if TYPE_CHECKING:
     from tricore_hf.data.tasks.task import Task
+
+LONGEST_PIECE = 2048  # tokens of an example that are trained on at once, unless the recipe says otherwise
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,9 +47,11 @@ class ScheduleOptions:
             tricore-books. It brings its shape and its tokenizer, and defaults that suit fine-tuning.
         steps: The number of optimizer steps.
         minutes: Train for this long instead of for a number of steps.
-        max_epochs: Take fewer steps, if `steps` would read the text more often than this.
+        max_epochs: Take fewer steps, if `steps` would read the text or the examples more often than this.
         batch_size: The number of sequences in each step, over all processes.
-        context: The number of tokens in each sequence of text.
+        context: The number of tokens in each sequence of text, or in each row that examples are packed into.
+        carry_windows: Read text in stretches of this many sequences, one a step, and carry the state from each to the
+            next. Gradients still stop at a sequence's start.
         schedule: How the learning rate falls to 0 after the warm-up. cosine falls all along. hold stays at the peak
             until `decay_fraction` of the steps are left, so that `--resume` with more `--steps` can extend the run.
         warmup_fraction: The share of the steps over which the learning rate first rises.
@@ -62,6 +67,7 @@ class ScheduleOptions:
     max_epochs: float | None = None
     batch_size: int = 8
     context: int = 128
+    carry_windows: int = 1
     schedule: Literal["cosine", "hold"] = "cosine"
     warmup_fraction: float = 0.05
     decay_fraction: float = 0.3
@@ -101,32 +107,40 @@ class SpeedOptions:
     Args:
         gradient_accumulation_steps: In how many parts each process takes its share of a batch, to save memory.
         gradient_checkpointing: Whether to recompute each block in the backward pass, to save memory.
+        piece_length: Train on longer sequences in pieces of this many tokens, each recomputed in the backward pass. The
+            gradients stay exact. By default 2,048 for examples, and no limit for anything else.
         compile: Whether to compile the blocks, which repays its start-up time on large models.
         cuda_graph: Whether to replay the whole step as a CUDA graph. By default, for small recipes on one GPU.
     """
 
     gradient_accumulation_steps: int = 1
     gradient_checkpointing: bool = False
+    piece_length: int | None = None
     compile: bool = False
     cuda_graph: bool | None = None
 
 
+# The options that may name a file or a folder.
+LOCATIONS: tuple[str, ...] = ("text", "validation_text", "examples", "validation_examples", "background", "dataset")
+LOCATIONS += ("tokenizer", "init_from")
 # The data may have moved, and is recognised by its content. The parent's weights are in the checkpoint.
 _LIMITS_OF_TEXT = {"text_max_tokens", "validation_fraction", "validation_max_tokens"}
 _FREE_ON_RESUME = {x.name for x in fields(TextOptions) + fields(SpeedOptions)} - _LIMITS_OF_TEXT
-_FREE_ON_RESUME |= {"dataset", "init_from"}
+_FREE_ON_RESUME |= {*LOCATIONS, "prompt_column", "completion_column", "messages_column"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recipe(SpeedOptions, OptimizerOptions, ScheduleOptions, TextOptions, TrackOptions):
+class Recipe(SpeedOptions, OptimizerOptions, ScheduleOptions, TextOptions, ExampleOptions, TrackOptions):
     """What to train on, and how. Each option is an attribute, and those of the model are in `model`."""
 
     model: ModelRecipe = field(default_factory=lambda: ModelRecipe(**TEXT_MODEL))
 
     def __post_init__(self) -> None:
-        if (self.track is None) == (self.text is None):
-            raise ValueError("Give exactly one of --track and --text.")
-        self.check_text_options()
+        if [self.track, self.text, self.examples].count(None) != 2:
+            raise ValueError("Give exactly one of --track, --text and --examples.")
+        self.check_text_options(self.examples is not None)
+        self.check_example_options()
+        self._check_state_options()
         require_between(1, math.inf, self, "context", "steps", "batch_size", "gradient_accumulation_steps")
         require_between(0, math.inf, self, "weight_decay")
         require_between(1e-12, math.inf, self, "learning_rate", "max_grad_norm", "minutes", "max_epochs")
@@ -139,16 +153,23 @@ class Recipe(SpeedOptions, OptimizerOptions, ScheduleOptions, TextOptions, Track
             raise ValueError("--decay_fraction goes with --schedule hold.")
         self._check_track()
 
+    def _check_state_options(self) -> None:
+        require_between(1, math.inf, self, "carry_windows", "piece_length")
+        if self.carry_windows > 1 and not self.is_text:
+            raise ValueError("--carry_windows is for text. Each example, and each sample of a track, starts afresh.")
+        if self.model.architecture != "tricore" and (self.carry_windows > 1 or self.piece_length is not None):
+            raise ValueError("--carry_windows and --piece_length need TriCore's state, and this is a baseline.")
+
     def _check_track(self) -> None:
         if self.dataset is not None and self.track is None:
             raise ValueError("--dataset needs the --track to read from it.")
         if self.task and self.track is None:
             raise ValueError("--task changes a track's task, and text has none.")
-        if not self.is_text and self.context != ScheduleOptions.context:
+        if self.is_task and self.context != ScheduleOptions.context:
             raise ValueError("--context is for text. A task's length follows from its --task options.")
-        if not self.is_text and self.max_epochs is not None:
+        if self.is_task and self.max_epochs is not None:
             raise ValueError("--max_epochs is for text. A task makes fresh samples at every step.")
-        if self.curriculum and (self.is_text or self.dataset is not None or self.minutes is not None):
+        if self.curriculum and (not self.is_task or self.dataset is not None or self.minutes is not None):
             raise ValueError("--curriculum needs a synthetic track's generator, and no text, --dataset or --minutes.")
         if not 0 < self.curriculum_fraction <= 1:
             raise ValueError(f"curriculum_fraction must be above 0 and at most 1, got {self.curriculum_fraction}.")
@@ -168,7 +189,18 @@ class Recipe(SpeedOptions, OptimizerOptions, ScheduleOptions, TextOptions, Track
 
     @property
     def is_text(self) -> bool:
-        return self.track in (None, "source_code")
+        return self.text is not None or self.track == "source_code"
+
+    @property
+    def is_task(self) -> bool:
+        """Whether its samples are generated."""
+        return self.track is not None and not self.is_text
+
+    @property
+    def longest_piece(self) -> int | None:
+        """The most tokens of a row that one backward pass covers."""
+        is_default = self.piece_length is None and self.examples is not None and self.model.architecture == "tricore"
+        return LONGEST_PIECE if is_default else self.piece_length
 
     @classmethod
     def for_track(cls, name: str, architecture: str = "tricore") -> Self:

@@ -6,6 +6,7 @@ from pathlib import Path
 from jsonargparse import ArgumentError, ArgumentParser
 
 from tricore_hf.data.corpus.options import TextOptions
+from tricore_hf.data.examples.options import ExampleOptions
 from tricore_hf.train.model_recipe import ModelRecipe
 from tricore_hf.train.protocols import TEXT_MODEL, Settings
 from tricore_hf.train.recipe import (
@@ -18,8 +19,10 @@ from tricore_hf.train.recipe import (
 )
 
 SHIPPED_RECIPES = {path.stem: path for path in sorted(Path(__file__).with_name("recipes").glob("*.yaml"))}
-_GROUPS = (TextOptions, TrackOptions, ScheduleOptions, OptimizerOptions, SpeedOptions, RunOptions, HubOptions)
+_GROUPS: tuple[type, ...] = (TextOptions, ExampleOptions, TrackOptions, ScheduleOptions, OptimizerOptions, SpeedOptions)
+_GROUPS += (RunOptions, HubOptions)
 _EVERYDAY = {"text", "train_tokenizer", "track", "init_from", "steps", "minutes", "resume", "overwrite", "device"}
+_EVERYDAY |= {"examples"}
 
 
 def add_options(parser: ArgumentParser) -> None:

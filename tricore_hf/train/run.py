@@ -23,7 +23,7 @@ from tricore_hf.train.hardware import with_precision
 from tricore_hf.train.interrupts import Interrupted, deferred_signals
 from tricore_hf.train.loop import Training
 from tricore_hf.train.model_recipe import names_a_config
-from tricore_hf.train.recipe import Recipe, RunOptions
+from tricore_hf.train.recipe import LOCATIONS, Recipe, RunOptions
 from tricore_hf.train.record import Record
 from tricore_hf.train.run_folder import RunFolder
 from tricore_hf.train.schedule import decay_start
@@ -100,7 +100,7 @@ def _introduction(training: Training) -> str:
 
 def _with_absolute_paths(recipe: Recipe) -> Recipe:
     """So that `tricore evaluate` finds the data from any folder, and a card never takes a path for a Hub name."""
-    given = {name: getattr(recipe, name) for name in ("text", "validation_text", "dataset", "tokenizer", "init_from")}
+    given = {name: getattr(recipe, name) for name in LOCATIONS}
     found: dict[str, Any] = {name: absolute(str(x)) for name, x in given.items() if x and Path(x).expanduser().exists()}
     if names_a_config(config := recipe.model.architecture) and Path(config).expanduser().exists():
         found["model"] = replace(recipe.model, architecture=absolute(config))

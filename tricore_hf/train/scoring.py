@@ -1,6 +1,7 @@
 """Runs a causal model over held-out rows, a few at a time, long ones in pieces, and shared between the processes."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -31,19 +32,25 @@ def _continues_from_cache(model: PreTrainedModel) -> bool:
     return model.is_backend_compatible() and only_attends and has_mask
 
 
-def _logits_in_pieces(model: nn.Module, inputs: Batch, size: int, uses_cache: bool) -> Iterator[tuple[slice, Tensor]]:
-    """Each `size` columns and their logits. Where there is no cache, the columns before them are read again.
+def _logits_in_pieces(
+    model: nn.Module, inputs: Batch, size: int, uses_cache: bool, first: int
+) -> Iterator[tuple[slice, Tensor]]:
+    """Each `size` columns from `first` on, counted from there, and their logits.
+
+    Where there is no cache, the columns before them are read again.
 
     The logits come from the model's own forward, which may scale or cap them.
     """
     length = inputs["input_ids"].shape[1]
     cache: dict[str, Any] = {}
-    for start in range(0, length, size):
-        stop = min(start + size, length)
-        piece = {name: x[:, start if cache else 0 : stop].contiguous() for name, x in inputs.items()}
-        output = model(**piece, **cache, use_cache=uses_cache and length > size, logits_to_keep=stop - start)
+    starts = [*range(0, first if uses_cache else 0, size), *range(first, length, size)]
+    for start, stop in pairwise([*starts, length]):
+        piece = {name: x[:, start if cache else 0 : stop].long().contiguous() for name, x in inputs.items()}
+        kept = stop - start if start >= first else 1
+        output = model(**piece, **cache, use_cache=uses_cache and len(starts) > 1, logits_to_keep=kept)
         cache = {name: value for name, value in output.items() if uses_cache and name in _CACHE_NAMES}
-        yield slice(start, stop), output.logits[:, start - stop :]
+        if start >= first:
+            yield slice(start - first, stop - first), output.logits[:, start - stop :]
 
 
 @torch.no_grad()
@@ -51,7 +58,8 @@ def _logits_in_pieces(model: nn.Module, inputs: Batch, size: int, uses_cache: bo
 def predict(model: nn.Module, accelerator: "Accelerator | None", batch: Batch) -> tuple[Tensor, Tensor]:
     """The loss and the likeliest next token at each position that has a target, on the CPU of every process.
 
-    Elsewhere they are 0 and -1. Without an accelerator, this process scores every row.
+    Elsewhere they are 0 and -1. Without an accelerator, this process scores every row. Targets that are narrower than
+    the ids belong to their last columns, and so do the results.
     """
     plain: Any = accelerator.unwrap_model(model) if accelerator else model
     processes, process = (accelerator.num_processes, accelerator.process_index) if accelerator else (1, 0)
@@ -68,7 +76,8 @@ def predict(model: nn.Module, accelerator: "Accelerator | None", batch: Batch) -
         inputs = {name: x[rows].to(plain.device) for name, x in batch.items()}
         targets = inputs.pop("targets")
         losses, likeliest = torch.empty_like(targets, dtype=torch.float32), torch.empty_like(targets)
-        for columns, logits in _logits_in_pieces(model, inputs, tokens if uses_cache else most_logits, uses_cache):
+        size, first = tokens if uses_cache else most_logits, length - targets.shape[1]
+        for columns, logits in _logits_in_pieces(model, inputs, size, uses_cache, first):
             loss = functional.cross_entropy(
                 logits.flatten(0, 1).float(), targets[:, columns].flatten(), reduction="none"
             )

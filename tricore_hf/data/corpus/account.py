@@ -38,11 +38,12 @@ class Account:
         if skipped["count"] <= _EXAMPLES:
             skipped["examples"].append(name)
 
-    def describe(self) -> str:
+    def describe(self, unit: str = "document") -> str:
         named = [f"{kind} {x}" for kind, x in (("config", self.config), ("split", self.split)) if x]
         named += [f"column {x!r}" for x in self.columns]
         sizes = [counted(self.files, "file")] if self.files else []
-        sizes += [counted(self.documents, "document"), counted(self.bytes, "byte"), counted(self.tokens, "token")]
+        sizes += [counted(self.documents, unit), counted(self.bytes, "byte")]
+        sizes += [counted(self.tokens, "token")] if self.tokens else []
         origin = self.location + (f" ({', '.join(named)})" if named else "")
         lines = [f"Read {origin}: {', '.join(sizes)}{', up to the token limit' if self.is_cut_short else ''}."]
         for why, skipped in self.skipped_files.items():

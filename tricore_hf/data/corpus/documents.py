@@ -2,20 +2,22 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
+from tricore_hf.data.corpus import cache
 from tricore_hf.data.corpus.account import Account
 from tricore_hf.data.corpus.copies import Copies
-from tricore_hf.data.corpus.files import TABLE_FORMATS, Document, file_format, naming_errors, text_pieces
+from tricore_hf.data.corpus.files import TABLE_FORMATS, Document, file_format, naming_errors, open_bytes, text_pieces
 from tricore_hf.data.corpus.folders import Listing, choose_split, is_divided, list_folder, splits_in, visible_files
 from tricore_hf.data.corpus.hub_dataset import dataset_rows, declares_configs, hub_revision
 from tricore_hf.data.corpus.locations import absolute, is_hub_name
 from tricore_hf.data.corpus.row_texts import is_metadata, row_documents
-from tricore_hf.data.corpus.rows import table_rows
+from tricore_hf.data.corpus.rows import Row, table_rows
 
 _HASHED_BYTES = 2**31  # files past this many bytes are recognised by their sizes and times, so that a start stays quick
 
@@ -82,11 +84,15 @@ class Corpus:
         return [(x.st_size, x.st_mtime_ns, x.st_ctime_ns) for x in map(Path.stat, self.paths)]
 
     @cached_property
+    def _first_stamps(self) -> list[tuple[int, int, int]]:
+        return self.stamps()
+
+    @cached_property
     def digest(self) -> str:
         """Of everything that decides the documents, and not of where they lie."""
         contents: list[object] = []
         budget = _HASHED_BYTES
-        for path, stamp in zip(self.paths, self.stamps(), strict=True):
+        for path, stamp in zip(self.paths, self._first_stamps, strict=True):
             if (budget := budget - stamp[0]) < 0:
                 contents.append(stamp)
                 continue
@@ -105,11 +111,30 @@ class Corpus:
             for why, name in self.listing.skipped:
                 account.skip_file(why, name)
 
+    def cached(self, kind: str, key: Any, make: Callable[[Callable[[bytes], None]], cache.Details]) -> cache.Entry:
+        """What `make` writes, from the cache if any process has made it of the same data and the same key."""
+        return cache.cached(kind, [self.digest, *key], make, is_current=lambda: self.stamps() == self._first_stamps)
+
+    def tables(self, account: Account, columns: Collection[str]) -> Iterator[tuple[str | Path, str, Iterator[Row]]]:
+        """Each table's location, its name if it is one in a folder, and its rows. `columns` tell a CSV header."""
+        if self.listing is None:
+            yield self.location, "", self._repository_rows(account)
+            return
+        for name in self.listing.files:
+            path = self.listing.root / name
+            if file_format(path) in TABLE_FORMATS:
+                yield path, name * self.is_folder, table_rows(path, account, columns, self.encoding)
+            elif self.is_folder:
+                account.skip_file("not a table", name)
+            else:
+                with naming_errors(path), open_bytes(path):  # which knows what to do with a spreadsheet
+                    raise ValueError(f"it is not a table. Its name must end in one of {', '.join(TABLE_FORMATS)}.")
+
     def documents(self, account: Account | None = None) -> Iterator[Document]:
         """What is skipped on the way is counted in the account, which `place_in` completes."""
         account = account or Account()
         if self.listing is None:
-            documents = self._repository_documents(account)
+            documents = row_documents(self.location, self._repository_rows(account), self.column, account)
         else:
             documents = self._local_documents(self.listing, account)
         if (first := next(documents, None)) is None:
@@ -118,12 +143,11 @@ class Corpus:
         yield first
         yield from documents
 
-    def _repository_documents(self, account: Account) -> Iterator[Document]:
+    def _repository_rows(self, account: Account) -> Iterator[Row]:
         if self.include or self.encoding:
             raise ValueError(f"--text_include and --text_encoding are for files, and {self.location} is a dataset.")
         account.revision, account.split = self.revision, self.split or self.default_split
-        rows = dataset_rows(absolute(self.location), self.config, account)
-        yield from row_documents(self.location, rows, self.column, account)
+        return dataset_rows(absolute(self.location), self.config, account)
 
     def _file_documents(self, path: Path, account: Account) -> Iterator[Document]:
         if file_format(path) in TABLE_FORMATS or (self.split and file_format(path) == ".txt"):  # as `load_dataset` does

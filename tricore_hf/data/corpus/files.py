@@ -103,3 +103,11 @@ def text_pieces(path: Path, encoding: str | None = None) -> Iterator[str]:
                 waiting, last = [], piece[-1]
     if last not in ("", "\n"):
         yield "\n"
+
+
+def in_pieces(text: str) -> Iterator[str]:
+    return (text[start : start + PIECE_LENGTH] for start in range(0, len(text), PIECE_LENGTH))
+
+
+def plain_newlines(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")

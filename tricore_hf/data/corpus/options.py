@@ -3,6 +3,13 @@
 import codecs
 from dataclasses import dataclass, fields
 
+_NOT_FOR_EXAMPLES = {
+    "text_column": "use --prompt_column and --completion_column, or --messages_column",
+    "text_max_tokens": "every row is read",
+    "validation_text": "use --validation_examples",
+    "validation_max_tokens": "use --validation_fraction",
+}
+
 
 def encoding_name(encoding: str | None) -> str:
     """Python's name for it."""
@@ -47,11 +54,13 @@ class TextOptions:
     validation_split: str | None = None
     validation_max_tokens: int = 4_000_000
 
-    def check_text_options(self) -> None:
+    def check_text_options(self, has_examples: bool = False) -> None:
         for option in fields(TextOptions):
             # The source_code track is text too, and its held-out part can be cut short.
-            is_given = option.name != "validation_max_tokens" and getattr(self, option.name) != option.default
-            if self.text is None and is_given:
+            is_given = getattr(self, option.name) != option.default
+            if has_examples and is_given and option.name in _NOT_FOR_EXAMPLES:
+                raise ValueError(f"--{option.name} goes with --text. For --examples, {_NOT_FOR_EXAMPLES[option.name]}.")
+            if self.text is None and not has_examples and is_given and option.name != "validation_max_tokens":
                 raise ValueError(f"--{option.name} goes with --text, and a track brings its own data.")
         for name in ("validation_max_tokens", "text_max_tokens"):
             if (count := getattr(self, name)) is not None and count < 2:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tricore_hf.data.corpus.account import Account
 from tricore_hf.data.corpus.columns import holds_words, plain_name, text_column
-from tricore_hf.data.corpus.files import PIECE_LENGTH, Document, naming_errors, open_text
+from tricore_hf.data.corpus.files import PIECE_LENGTH, Document, in_pieces, naming_errors, open_text, plain_newlines
 from tricore_hf.data.corpus.rows import ROWS_PER_READ, Row, table_rows
 
 
@@ -41,8 +41,7 @@ def row_documents(name: str | Path, rows: Iterator[Row], wanted: str | None, acc
                 text.isascii() or text.encode()
             except UnicodeEncodeError as error:  # JSON can spell half a character
                 raise ValueError(f"{row.place} holds half a character ({error.reason}). Mend or remove it.") from error
-            text = text.replace("\r\n", "\n").replace("\r", "\n")
-            yield [text[start : start + PIECE_LENGTH] for start in range(0, len(text), PIECE_LENGTH)]
+            yield list(in_pieces(plain_newlines(text)))
 
 
 def is_metadata(path: Path, column: str | None, encoding: str | None) -> bool:

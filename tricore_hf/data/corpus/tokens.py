@@ -93,12 +93,10 @@ def store_tokens(parts: Iterable[np.ndarray], limit: int | None = None) -> Token
 
 def read_corpus(corpus: Corpus, tokenizer: PreTrainedTokenizerFast, limit: int | None = None) -> Tokens:
     """A corpus's tokens, up to `limit`, from the cache if any process has read the same data in the same way."""
-    stamps = corpus.stamps()
     account = Account(corpus.location, digest=corpus.digest)
     vocabulary = hashlib.sha256(plain_backend(tokenizer).to_str().encode()).hexdigest()
-    key = [corpus.digest, vocabulary, tokenizer.eos_token_id, limit]
     make = partial(_write, encode_documents(corpus.documents(account), tokenizer), limit, account)
-    tokens = _tokens_in(cache.cached("tokens", key, make, is_current=lambda: corpus.stamps() == stamps))
+    tokens = _tokens_in(corpus.cached("tokens", [vocabulary, tokenizer.eos_token_id, limit], make))
     corpus.place_in(tokens.account)
     return tokens
 

@@ -60,6 +60,10 @@ def _learn(snippets: list[str], size: int) -> Tokenizer:
     return backend
 
 
+def learn_from_snippets(snippets: list[str], size: int) -> PreTrainedTokenizerFast:
+    return own_tokenizer(_learn(snippets, size))
+
+
 def learn_tokenizer(corpus: Corpus, size: int, share: float = 1.0, limit: int | None = None) -> PreTrainedTokenizerFast:
     """A tokenizer of `size` ids, or of fewer if every word of the text has its own before that.
 

@@ -15,6 +15,7 @@ from tricore_hf.data.tasks.task import stream_seed
 from tricore_hf.loss_tricore import IGNORED_LABEL
 
 # `input_ids`, the `targets` that the same positions must predict and, for packed documents, `position_ids`.
+# Where rows differ in their number of targets, `count` is that of the whole step over the number of processes.
 Batch = dict[str, Tensor]
 # Gives a batch's loss and likeliest next token at each position, on the CPU.
 Predict = Callable[[Batch], tuple[Tensor, Tensor]]
@@ -27,6 +28,7 @@ class Source(ABC):
     longest_row: int  # in training or scoring
     generation_defaults: dict[str, Any]
     next_token_weight = 0.0
+    has_one_shape = True  # whether every batch is one set of rows of a length that its stage fixes
     fingerprint = ""  # of stored data, so that a run is not resumed on other data
     account: dict[str, Any] | None = None  # of what was read and skipped
     training_tokens: int | None = None  # where they are finite
@@ -47,9 +49,22 @@ class Source(ABC):
     def batch(self, step: int, rows: slice, device: torch.device) -> Batch:
         """Some rows of one step's batch."""
 
+    def batch_in_run(self, step: int, total_steps: int, rows: slice, device: torch.device) -> Batch | list[Batch]:
+        """`batch`, for a source that goes through stages, or that divides its rows into parts by itself."""
+        return self.batch(step, rows, device)
+
+    def tokens_in(self, step: int, total_steps: int) -> int:
+        """Over all processes, or 0 where it follows from the recipe."""
+        return 0
+
     @abstractmethod
     def evaluate(self, predict: Predict, final: bool) -> Metrics:
         """Score a quick validation sample or, when `final`, the whole test set."""
+
+
+def on_device(batch: Batch, device: torch.device) -> Batch:
+    # CUDA has read the tensor by the time that the call returns. Other devices may read it after it is freed.
+    return {name: x.to(device, non_blocking=device.type == "cuda") for name, x in batch.items()}
 
 
 def shifted(tokens: Tensor) -> Tensor:

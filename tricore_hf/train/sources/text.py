@@ -12,9 +12,9 @@ from tricore_hf.data.corpus.splits import corpora, learned_tokenizer, split_text
 from tricore_hf.data.corpus.tokens import Tokens, store_tokens
 from tricore_hf.data.source_code import python_source
 from tricore_hf.data.tasks.task import stream_seed
-from tricore_hf.data.tokenizers import is_byte_tokenizer, text_tokenizer, vocabulary_size
+from tricore_hf.data.tokenizers import text_tokenizer, tokenizer_kind, vocabulary_size
 from tricore_hf.train.recipe import Recipe
-from tricore_hf.train.sources.base import Batch, Metrics, Predict, Source, shuffled_item
+from tricore_hf.train.sources.base import Batch, Metrics, Predict, Source, on_device, shuffled_item
 from tricore_hf.train.sources.windows import as_batch, resets_state, score_windows
 
 _LEAST_HELD_OUT = 32  # tokens
@@ -76,6 +76,11 @@ class TextSource(Source):
                 f"{recipe.validation_text or origin} is too short: it gives {held_out} held-out tokens, and scoring "
                 f"needs {least}. Use more text, a larger --validation_fraction or higher token limits."
             )
+        if recipe.context < self.training_tokens <= recipe.context * recipe.carry_windows:
+            raise ValueError(
+                f"{origin} is too short: it gives {self.training_tokens} tokens to train on, which must be more than "
+                f"{recipe.carry_windows} windows of {recipe.context}. Use more text, or a lower --carry_windows."
+            )
         if self.training_tokens <= recipe.context:
             raise ValueError(
                 f"{origin} is too short: it gives {self.training_tokens} tokens to train on, which must be more than "
@@ -85,7 +90,7 @@ class TextSource(Source):
     def _read_text(self) -> dict[str, Tokens]:
         """A user's text has one held-out part, which serves for validation and as the test."""
         splits, asked = split_text(self.recipe, *self._corpora, self.tokenizer), self.recipe.train_tokenizer
-        kind = "learned" if asked else "bytes" if is_byte_tokenizer(self.tokenizer) else "given"
+        kind = tokenizer_kind(self.tokenizer, asked)
         self.account = splits.account() | {"tokenizer": {"kind": kind, "ids": self.vocab_size}}
         self._description = splits.describe()
         if asked:
@@ -93,20 +98,25 @@ class TextSource(Source):
             self._description += f"\nLearned a tokenizer of {self.vocab_size:,} ids from the training part{shortfall}."
         return {"train": splits.training, "validation": splits.held_out, "test": splits.held_out}
 
-    def _window(self, index: int) -> np.ndarray:
-        """An epoch cuts the text into disjoint windows, from a new offset each time."""
+    def _window(self, index: int, part: int) -> np.ndarray:
+        """An epoch cuts the text into disjoint stretches of `carry_windows` windows, from a new offset each time."""
         tokens, context, seed = self.splits["train"], self.recipe.context, self.recipe.seed
-        windows = max(1, (len(tokens) - 1) // context - 1)
-        offset = stream_seed(seed, "offset", index // windows) % (len(tokens) - windows * context)
-        start = offset + shuffled_item(seed, index, windows) * context
+        length = context * self.recipe.carry_windows
+        stretches = max(1, (len(tokens) - 1) // length - 1)
+        offset = stream_seed(seed, "offset", index // stretches) % (len(tokens) - stretches * length)
+        start = offset + shuffled_item(seed, index, stretches) * length + part * context
         return tokens[start : start + context + 1].read()
 
     def batch(self, step: int, rows: slice, device: torch.device) -> Batch:
-        size = self.recipe.batch_size
-        windows = np.stack([self._window(step * size + row) for row in range(size)[rows]])
-        batch = as_batch(windows, resets_state(self.recipe.model.architecture, self.splits["train"]))
-        # CUDA has read the tensor by the time that the call returns. Other devices may read it after it is freed.
-        return {name: x.to(device, non_blocking=device.type == "cuda") for name, x in batch.items()}
+        size, carried = self.recipe.batch_size, self.recipe.carry_windows
+        # The rows begin their stretches at different steps, so that every step is alike.
+        places = {row: divmod(step + row * carried // size, carried) for row in range(size)[rows]}
+        windows = np.stack([self._window(turn * size + row, part) for row, (turn, part) in places.items()])
+        batch = as_batch(windows, carried > 1 or resets_state(self.recipe.model.architecture, self.splits["train"]))
+        if carried > 1:
+            goes_on = np.array([part > 0 for _, part in places.values()]) & ~windows["starts"][:, 0]
+            batch["position_ids"][:, 0] = torch.from_numpy(goes_on)  # only a 0 resets the state
+        return on_device(batch, device)
 
     def evaluate(self, predict: Predict, final: bool) -> Metrics:
         tokens = self.splits["test"] if final else self.splits["validation"][: self.quick_validation_tokens + 1]
