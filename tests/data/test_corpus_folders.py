@@ -140,3 +140,11 @@ def test_a_named_split_of_text_files_gives_lines_as_load_dataset_does(tmp_path):
     folder = fill(tmp_path, {"train.txt": "one\n\ntwo\n", "dev.txt": "three\n"})
     assert (read(folder), read(folder, split="train")) == (["one\n\ntwo\n"], ["one", "two"])
     assert read(folder, split="validation") == read(folder, split="dev") == ["three"]
+
+
+@pytest.mark.parametrize("others", [{}, {"notes.txt": ONE}])
+def test_documents_in_json_files_are_not_all_skipped_as_metadata(tmp_path, others):
+    folder = fill(tmp_path, {f"{i}.json": json.dumps({"content": f"Story {i}."}) for i in range(5)} | others)
+    with pytest.raises(ValueError, match=r"mostly JSON files that have no 'text'.*--text_column"):
+        read(folder)
+    assert read(folder, column="content")[:5] == [f"Story {i}." for i in range(5)]

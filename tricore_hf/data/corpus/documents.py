@@ -157,12 +157,13 @@ class Corpus:
             yield chain([first], pieces)
 
     def _local_documents(self, listing: Listing, account: Account) -> Iterator[Document]:
-        copies = Copies(lambda path: self._file_documents(path, Account()))
+        copies, metadata = Copies(lambda path: self._file_documents(path, Account())), []
         for name in listing.files:
             path = listing.root / name
             may_be_metadata = self.is_folder and not self.include and path.suffix.lower() == ".json"
             if may_be_metadata and is_metadata(path, self.column, self.encoding):
                 account.skip_file("metadata", name)
+                metadata.append(name)
             elif len(listing.files) > 1 and copies.has_seen(path):
                 account.skip_file("a copy of an earlier file", name)
             elif (first := next(documents := self._file_documents(path, account), None)) is None:
@@ -171,3 +172,6 @@ class Corpus:
                 account.files += 1
                 yield first
                 yield from documents
+        if len(metadata) > 4 * account.files:  # they are probably the data, one document to a file
+            found = f"{listing.root} holds mostly JSON files that have no {self.column or 'text'!r}, as {metadata[0]}"
+            raise ValueError(f"{found}. Name their text with --text_column, or choose other files with --text_include.")
