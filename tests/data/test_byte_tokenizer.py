@@ -17,5 +17,5 @@ def test_ids_are_the_utf8_bytes(text):
 def test_it_loads_without_custom_code(tmp_path):
     TOKENIZER.save_pretrained(tmp_path)
     batch = AutoTokenizer.from_pretrained(tmp_path)(["é , n't", "a"], padding=True)
-    assert batch.input_ids == [list("é , n't".encode()), [255] * 7 + [97]]
+    assert batch.input_ids == [list("é , n't".encode()), [97] + [255] * 7]
     assert set(batch) == {"input_ids", "attention_mask"}

@@ -168,7 +168,7 @@ def test_a_collator_teaches_the_eos_and_no_id_is_added_for_the_pad(tmp_path, is_
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "run")
     rows = [tokenizer(x + tokenizer.eos_token) for x in ("ÿ", "a")]
     labels = DataCollatorForLanguageModeling(tokenizer, mlm=False)(rows)["labels"].tolist()
-    assert labels == [rows[0].input_ids, [-100, rows[1].input_ids[0], tokenizer.eos_token_id]]
+    assert labels == [rows[0].input_ids, [rows[1].input_ids[0], tokenizer.eos_token_id, -100]]
     assert tokenizer.decode(labels[0][:-1]) == "ÿ"
     assert len(tokenizer) == (265 if is_given else 257)
 

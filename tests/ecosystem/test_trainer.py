@@ -24,13 +24,6 @@ def make_trainer(model, tokenizer, folder, **settings):
     return Trainer(model, TrainingArguments(**training_settings(folder, **settings)), collator, rows, rows)
 
 
-@pytest.fixture
-def tokenizer(tokenizer):
-    """Over accumulated batches, Trainer counts the first token of a left-padded row as a label."""
-    tokenizer.padding_side = "right"
-    return tokenizer
-
-
 @pytest.mark.parametrize(("rows", "accumulated", "checkpointing"), [(6, 1, False), (2, 3, False), (1, 6, True)])
 def test_accumulating_gives_the_loss_and_update_of_one_batch(rows, accumulated, checkpointing, tokenizer, tmp_path):
     model = make_text_model()

@@ -69,3 +69,14 @@ def test_what_is_no_whole_model_is_refused_with_a_remedy(runs, tmp_path):
     for name, cause in causes.items():
         with pytest.raises((OSError, ValueError), match=cause):
             digest(name)
+
+
+@pytest.mark.parametrize("name", ["text", "text_gpt2"])
+def test_a_runs_tokenizer_pads_so_that_each_row_generates_as_it_does_alone(runs, name):
+    model, tokenizer = load_model(str(runs / name), "cpu")
+
+    def first_logits(*prompts):
+        inputs = tokenizer(list(prompts), padding=True, return_tensors="pt")
+        return model.generate(**inputs, max_new_tokens=1, return_dict_in_generate=True, output_logits=True).logits[0]
+
+    torch.testing.assert_close(first_logits("a", "long one")[0], first_logits("a")[0], atol=1e-4, rtol=0)

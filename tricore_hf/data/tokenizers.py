@@ -12,7 +12,8 @@ from tricore_hf.data.tasks.task import Task
 
 END_OF_DOCUMENT = "<|tricore_end_of_document|>"
 PAD = "<|tricore_pad|>"
-_SETTINGS = {"padding_side": "left", "model_input_names": ["input_ids", "attention_mask"]}
+# Trainer miscounts the labels of left-padded rows, and TriCore generates from either kind.
+_SETTINGS = {"padding_side": "right", "model_input_names": ["input_ids", "attention_mask"]}
 
 
 def own_tokenizer(backend: Tokenizer) -> PreTrainedTokenizerFast:

@@ -62,5 +62,7 @@ def build_model(recipe: Recipe, source: Source) -> PreTrainedModel:
     config = build_config(recipe.model, source.longest_row, vocab_size=source.vocab_size, **vocabulary)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     adapt_baseline(model, recipe.model)
+    if recipe.model.architecture != "tricore":  # other models would generate from a pad's logits
+        source.tokenizer.padding_side = "left"
     model.generation_config.update(**source.generation_defaults)
     return model
