@@ -108,3 +108,10 @@ def test_python_does_not_vouch_for_scores_without_a_digest(hub, run, shows_score
     AutoModelForCausalLM.from_pretrained(run).push_to_hub(REPO)
     assert not shows_scores(pushed_card(hub))
     assert "not known to hold" in pushed_card(hub).text
+
+
+def test_resuming_a_finished_run_reports_no_scores_of_other_weights(run, tricore):
+    assert "loss" in tricore("train", "--resume", "--output_dir", run)
+    copy_other_weights_into(run)
+    with pytest.raises(SystemExit, match=r"weights in .* have changed"):
+        tricore("train", "--resume", "--output_dir", run)

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import shutil
 import signal
 
 import pytest
@@ -13,6 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tests.train.conftest import TEXT, TINY
 from tricore_hf.cli import main
 from tricore_hf.digest_tricore import folder_digest
+from tricore_hf.train.evaluation import evaluate_model
 from tricore_hf.train.loop import Training
 from tricore_hf.train.recipe import Recipe
 from tricore_hf.train.record import read_record
@@ -116,3 +118,38 @@ def test_a_track_goes_on_from_an_earlier_run(tricore, mutation_run, run):
         "train", "--track=mutation", "--task.rounds=6", "--steps=2", "--init_from", mutation_run, "--output_dir", run
     )
     assert read_record(run)["metrics"]["accuracy"] > 0.95
+
+
+def test_a_stopped_run_goes_on_only_from_the_same_parent(tune, tricore, text_file, parent, before_step, tmp_path):
+    other, moved = tmp_path / "other", shutil.copytree(parent, tmp_path / "moved")
+    tricore("train", "--text", text_file, "--output_dir", other, *TINY, "--steps=1")
+
+    def stop():
+        before_step(2, lambda _: os.kill(os.getpid(), signal.SIGTERM))
+        with pytest.raises(SystemExit):
+            tune("--steps=6", "--overwrite")
+
+    stop()
+    with pytest.raises(SystemExit, match="Cannot resume from another model"):
+        tune("--resume", source=other)
+    assert tune("--resume", source=moved)["parent"]["digest"] == folder_digest(parent)
+    stop()
+    assert tune("--steps=6", "--overwrite", source=other)["parent"]["digest"] == folder_digest(other)
+
+
+def test_text_that_an_ancestor_was_trained_on_is_not_held_out(tune, tricore, text_file, run, tmp_path):
+    first, second = (" ".join(map(str, random.Random(seed).sample(range(10**9), 900))) for seed in (0, 1))
+    (seen := tmp_path / "seen.txt").write_text(first)
+    tricore("train", "--text", seen, "--output_dir", tmp_path / "first", *TINY, "--steps=1")
+    text_file.write_text(first)
+    tune("--steps=1", source=tmp_path / "first")  # the same end is held out again
+    text_file.write_text(second)
+    tune("--steps=1", "--overwrite", source=tmp_path / "first")
+    notes = []
+    evaluate_model(str(run), str(seen), report=notes.append)
+    assert any("trained on about 90%" in x for x in notes)
+    text_file.write_text(first[:5000])
+    for source in (tmp_path / "first", run.rename(tmp_path / "second")):
+        with pytest.raises(SystemExit, match="was trained on about 100% of the held-out text"):
+            tune("--steps=1", source=source)
+    assert not run.exists()

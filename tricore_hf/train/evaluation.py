@@ -1,6 +1,5 @@
 """Scores any causal model on any text, and a run on its own held-out data."""
 
-import ast
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -13,9 +12,8 @@ from transformers import MODEL_FOR_MASKED_LM_MAPPING, PreTrainedModel, PreTraine
 
 from tricore_hf.data.corpus.account import counted
 from tricore_hf.data.corpus.documents import Corpus
-from tricore_hf.data.corpus.overlap import NOTABLE, copied_share
 from tricore_hf.data.corpus.splits import corpora, cut_off_end
-from tricore_hf.data.corpus.tokens import Tokens, cached_tokens, read_corpus
+from tricore_hf.data.corpus.tokens import Tokens, read_corpus
 from tricore_hf.data.tokenizers import leading_tokens
 from tricore_hf.devices import pick_device
 from tricore_hf.loading import load_tokenizer, load_weights, locate
@@ -23,17 +21,13 @@ from tricore_hf.prompts import check_length
 from tricore_hf.train.recipe import Recipe
 from tricore_hf.train.record import RECORD_NAME, Record, read_record
 from tricore_hf.train.scoring import predict
+from tricore_hf.train.seen_text import fingerprints, overlap_note
 from tricore_hf.train.sources import load_source
 from tricore_hf.train.sources.base import Metrics
 from tricore_hf.train.sources.text import source_code_splits
 from tricore_hf.train.sources.windows import score_windows
 
 DEFAULT_CONTEXT = 1024
-
-
-def _fingerprints(record: Record) -> list[str]:
-    """Those of the training, validation and test tokens."""
-    return ast.literal_eval(record.get("data_fingerprint") or "[0, '', '', '']")[1:]
 
 
 def _own_held_out(record: Record, recipe: Recipe, tokenizer: PreTrainedTokenizerFast) -> Tokens:
@@ -46,31 +40,9 @@ def _own_held_out(record: Record, recipe: Recipe, tokenizer: PreTrainedTokenizer
         )
         if other is None:
             tokens = cut_off_end(tokens, recipe)[1][: recipe.validation_max_tokens]
-    if tokens.fingerprint not in _fingerprints(record):
+    if tokens.fingerprint not in fingerprints(record):
         raise ValueError("The run's data has changed, so its end is no longer held out. Name other data with --text.")
     return tokens
-
-
-def _trained_on(record: Record, recipe: Recipe, tokenizer: PreTrainedTokenizerFast, scored: Tokens) -> Tokens | None:
-    """The run's training tokens, if they can be had without a download."""
-    if recipe.text is None:
-        return None if recipe.dataset else source_code_splits(recipe)["train"]
-    fingerprint, held_out_fingerprint, _ = _fingerprints(record)
-    tokens = scored if scored.fingerprint == fingerprint else cached_tokens(fingerprint)
-    if tokens is None and Path(recipe.text).is_absolute():
-        with suppress(OSError, ValueError):
-            tokens = read_corpus(corpora(recipe)[0], tokenizer, recipe.text_max_tokens)
-    if tokens is None or tokens.fingerprint != fingerprint:
-        return None
-    return cut_off_end(tokens, recipe)[0] if fingerprint == held_out_fingerprint else tokens
-
-
-def _overlap_note(record: Record, recipe: Recipe, tokenizer: PreTrainedTokenizerFast, scored: Tokens) -> str:
-    if not (training := _trained_on(record, recipe, tokenizer, scored)):
-        return "The model's training text is not at hand, so it is not known whether this text was held out."
-    if (share := copied_share(scored, training, tokenizer)) >= NOTABLE:
-        return f"Warning: the run was trained on about {share:.0%} of this text, so these are not held-out scores."
-    return ""
 
 
 def record_and_recipe(folder: str) -> tuple[Record, Recipe | None]:
@@ -175,7 +147,7 @@ def evaluate_model(
         raise ValueError(f"{tokens.account.location} is too short: scoring needs at least two tokens.")
     if tokens.account.location:
         report(tokens.account.describe())
-    if corpus and recipe and (note := _overlap_note(record, recipe, tokenizer, tokens)):
+    if corpus and recipe and (note := overlap_note(record, tokenizer, tokens)):
         report(note)
     report(f"Scoring {counted(len(tokens), 'token' if corpus else 'held-out token')} in windows of {context:,}.")
     return score_windows(

@@ -8,6 +8,7 @@ import torch
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 from transformers.utils import has_file
 
+from tricore_hf.digest_tricore import weights_digest
 from tricore_hf.loading import load_tokenizer, load_weights, locate
 from tricore_hf.settings_tricore import TriCoreSettings
 from tricore_hf.train.model_recipe import RETUNABLE, ModelRecipe
@@ -22,6 +23,12 @@ def _config(name: str) -> PreTrainedConfig:
     if config.model_type != "tricore":
         raise ValueError(f"--init_from takes a TriCore model, and {name} is a {config.model_type} model.")
     return config
+
+
+def check_is_parent(name: str, parent: Mapping[str, str]) -> None:
+    """A run's parent may have moved, and is recognised by its weights."""
+    if weights_digest(load_weights(name, dtype=torch.float32)) != parent["digest"]:
+        raise ValueError(f"Cannot resume from another model: the run began from {parent['name']}, and not from {name}.")
 
 
 def inherit_shape(recipe: Recipe, name: str, given: Mapping[str, Any]) -> Recipe:

@@ -23,12 +23,15 @@ from tricore_hf.train.hardware import with_precision
 from tricore_hf.train.interrupts import Interrupted, deferred_signals
 from tricore_hf.train.loop import Training
 from tricore_hf.train.model_recipe import names_a_config
+from tricore_hf.train.parent import check_is_parent
 from tricore_hf.train.recipe import LOCATIONS, Recipe, RunOptions
 from tricore_hf.train.record import Record
 from tricore_hf.train.run_folder import RunFolder
 from tricore_hf.train.schedule import decay_start
+from tricore_hf.train.seen_text import check_held_out_of_parent
 from tricore_hf.train.sharding import unsharded
 from tricore_hf.train.sources import load_source
+from tricore_hf.train.sources.text import TextSource
 
 
 def stored_recipe(options: RunOptions) -> Recipe | None:
@@ -45,22 +48,27 @@ def train(recipe: Recipe, options: RunOptions, say: Callable[[str], None] = lamb
     if stored is not None:
         recipe = replace(recipe, mixed_precision=recipe.mixed_precision or stored.mixed_precision)
         recipe, stored = (with_precision(x, pick_device(options.device)) for x in (recipe, stored))
+        if recipe.init_from and stored.init_from not in (None, recipe.init_from):
+            check_is_parent(recipe.init_from, folder.parent)
         if is_extension(recipe, stored):
             start = checkpoint_to_extend(recipe, stored, folder)
         elif folder.record is None or folder.is_unfinished:
             start = folder.checkpoint
         elif load_source(recipe).fingerprint == folder.record["data_fingerprint"]:
-            return folder.record
+            return folder.current_record()
         else:
             raise ValueError(f"Cannot resume: the data has changed since the run in {folder.path} finished.")
     if recipe.schedule == "hold":
         check_branch_point_is_ours(folder.path)
     training = Training(recipe, options.trackers, str(folder.path / "logs"), options.device)
     accelerator, fingerprint = training.accelerator, training.source.fingerprint
-    if options.overwrite and folder.continues(training.recipe, fingerprint):
+    parent, note = training.progress.parent, ""
+    if options.overwrite and folder.continues(training.recipe, fingerprint, parent):
         start = folder.checkpoint
+    if start is None and parent is not None and isinstance(training.source, TextSource):
+        note = check_held_out_of_parent(parent, training.source)
     if accelerator.is_main_process:
-        say(_introduction(training))
+        say(f"{_introduction(training)}\n{note}".rstrip())
     accelerator.wait_for_everyone()  # all have looked at the folder before one writes to it
     with folder.held() if accelerator.is_main_process else nullcontext():
         with deferred_signals() as signals:

@@ -10,7 +10,7 @@ from filelock import FileLock, Timeout
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from tricore_hf.digest_tricore import folder_digest
-from tricore_hf.publishing_tricore import files_in
+from tricore_hf.publishing_tricore import digest_if_any, files_in
 from tricore_hf.run_files import CHECKPOINT_NAME, RECORD_NAME
 from tricore_hf.scores_tricore import CARD_NAME
 from tricore_hf.train.card import render_card
@@ -46,16 +46,32 @@ class RunFolder:
     def _look(self) -> list[int | None]:
         return [x.stat().st_mtime_ns if x.exists() else None for x in (self.checkpoint, self.path / RECORD_NAME)]
 
-    def continues(self, recipe: Recipe, data_fingerprint: str) -> bool:
-        """Whether to go on from the checkpoint: when asked to, or when a stopped --overwrite command is repeated."""
-        if not (self.is_unfinished and self._options.overwrite):
-            return self.is_unfinished
+    @property
+    def parent(self) -> Record:
+        """The name and the digest of the model that a fine-tuning run in the folder began from."""
+        return (read_header(self.checkpoint)["progress"] if self.is_unfinished else self.record or {})["parent"]
+
+    def current_record(self) -> Record:
+        """The finished run's record, unless its scores are of weights that have since been replaced."""
+        record = read_record(self.path)
+        if record.get("weights_digest") not in (None, digest_if_any(self.path)):
+            raise ValueError(
+                f"Cannot resume: the weights in {self.path} have changed since its run finished. Score them with "
+                "`tricore evaluate`, or train them further with --init_from."
+            )
+        return record
+
+    def continues(self, recipe: Recipe, data_fingerprint: str, parent: Record | None) -> bool:
+        """Whether the checkpoint is this very run's, as when a stopped --overwrite command is repeated."""
+        if not self.is_unfinished:
+            return False
         try:
             header = read_header(self.checkpoint)
             recipe.check_continues(Recipe.from_dict(header["recipe"]))
         except ValueError:  # another run, or a damaged one, and so what --overwrite asks to replace
             return False
-        return bool(header["data_fingerprint"] == data_fingerprint)
+        has_same_parent = parent is None or parent["digest"] == self.parent["digest"]
+        return bool(has_same_parent and header["data_fingerprint"] == data_fingerprint)
 
     @contextmanager
     def held(self) -> Iterator[None]:
