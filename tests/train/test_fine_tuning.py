@@ -153,3 +153,10 @@ def test_text_that_an_ancestor_was_trained_on_is_not_held_out(tune, tricore, tex
         with pytest.raises(SystemExit, match="was trained on about 100% of the held-out text"):
             tune("--steps=1", source=source)
     assert not run.exists()
+
+
+def test_it_holds_out_the_bytes_that_a_parent_with_a_learned_tokenizer_did(tune, tricore, text_file, tmp_path):
+    text_file.write_text(TEXT + "".join(random.Random(0).choices("0123456789", k=400)), encoding="utf-8")
+    first = tmp_path / "first"
+    tricore("train", "--text", text_file, "--output_dir", first, *TINY, "--steps=1", "--train_tokenizer=300")
+    assert tune("--steps=1", source=first)["data"]["held_out_bytes"] == read_record(first)["data"]["held_out_bytes"]

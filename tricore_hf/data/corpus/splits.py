@@ -43,9 +43,12 @@ def learned_tokenizer(options: TextOptions, text: Corpus, held_out: Corpus | Non
 
 
 def cut_off_end(tokens: Tokens, options: TextOptions) -> tuple[Tokens, Tokens]:
-    """The training part and the held-out end. A tokenizer is learned before there are tokens, so it cuts by bytes."""
+    """The training part and the held-out end.
+
+    A tokenizer is learned before there are tokens, so its run cuts by bytes. Fine-tuning cuts at the same place.
+    """
     cut = int(len(tokens) * (1 - options.validation_fraction))
-    if options.train_tokenizer:
+    if options.train_tokenizer or getattr(options, "init_from", None):
         learned_from = int(tokens.account.bytes * (1 - options.validation_fraction))
         cut = len(tokens) - tokens.last_within(tokens.account.bytes - learned_from)
     return tokens[:cut], tokens[cut:]
