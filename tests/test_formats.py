@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from tests.train.conftest import TEXT
-from tricore_hf import TriCoreCache
+from tricore_hf import TriCoreCache, TriCoreStream
 from tricore_hf.cli import main
 from tricore_hf.configuration_tricore import FORMAT_VERSION
 from tricore_hf.train.loop import Training
@@ -83,6 +83,9 @@ def test_a_state_of_version_2_keeps_its_rows_and_knows_its_weights():
     expected = torch.stack([logits[0, READ - 2 : READ], logits[1, READ - 1 : READ + 1]])
     torch.testing.assert_close(model(unread, mask, past_key_values=cache).logits, expected, atol=1e-4, rtol=1e-4)
     assert torch.equal(cache.checksum[1], model(ids[:, : READ + 1]).past_key_values.checksum[1])
+    stream = TriCoreStream.load(model, STATE_V2)
+    assert stream.notes == {"lines": 3}
+    torch.testing.assert_close(stream.logits, expected[:, 0], atol=1e-4, rtol=1e-4)
     model.model.norm.bias += 1
     with pytest.raises(ValueError, match="other weights"):
         model(unread, past_key_values=TriCoreCache.load(STATE_V2))

@@ -14,6 +14,7 @@ _HOMES = {
     "TriCoreConfig": "configuration_tricore",
     "TriCoreForCausalLM": "modeling_tricore",
     "TriCoreForSequenceClassification": "modeling_tricore",
+    "TriCoreForTokenClassification": "modeling_tricore",
     "TriCoreModel": "modeling_tricore",
     "TriCoreStream": "streaming",
     "discover_roles": "roles",

@@ -1,7 +1,8 @@
 """TriCore's decoding state: three fixed-size tensors per layer."""
 
+import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, NoReturn, Self
 
 import torch
@@ -54,7 +55,8 @@ class TriCoreCache(Cache):
         seen_tokens: Number of positions fed, pads included.
         checksum: One number per row, by which `generate` recognises those tokens. None after `inputs_embeds`.
         pad_counts: How many of each row's positions were pads. None until a mask is given.
-        last_output: The backbone's output at each row's last token [B, D], which a following pad repeats.
+        last_output: The backbone's output at each row's last token [B, D], from which the head predicts the next, and
+            which a following pad repeats. Zeros in a row for which it is unknown.
         filler: The id that `generate` has put at the unread end of each row that finished early, and -1 for the others.
         origin: The weights that made the state, which stay in memory as long as it does. None accepts any.
     """
@@ -94,6 +96,13 @@ class TriCoreCache(Cache):
         """The number of unmasked tokens that each row has read [B], on the CPU."""
         counts = torch.full((max(self.batch_size, 0),), self.seen_tokens, device="cpu")
         return counts if self.pad_counts is None else counts - self.pad_counts.cpu()
+
+    @property
+    def rows_with_output(self) -> Tensor:
+        """Whether each row's `last_output` is known [B], on the CPU. It is not before the row's first token."""
+        if self.last_output is None:
+            return torch.zeros(max(self.batch_size, 0), dtype=torch.bool, device="cpu")
+        return self.last_output.any(1).cpu()
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return self.seen_tokens
@@ -176,6 +185,55 @@ class TriCoreCache(Cache):
         copy._apply(Tensor.detach)
         return copy
 
+    @classmethod
+    def join(cls, caches: Iterable["TriCoreCache"]) -> Self:
+        """One batch of all these caches' rows, in order. An empty cache stands for one row that has read nothing.
+
+        The caches are left as they are. A row that has read fewer tokens than another counts as padded on the left.
+        """
+        caches, joined = list(caches), cls()
+        if not caches:
+            raise ValueError("There are no caches to join.")
+        if not (filled := [x for x in caches if x.states]):
+            return joined
+        first = filled[0].states
+        shapes = {tuple(x.shape[1:] for state in cache.states for x in state) for cache in filled}
+        if len(shapes) > 1:
+            raise ValueError("These caches cannot be joined, because they come from models of different shapes.")
+        joined.origin = Origin.common([x.origin for x in filled if x.origin is not None])
+
+        def stacked(parts: list[Tensor | None], unknown: int = 0) -> Tensor | None:
+            # A loaded state lies on the CPU, and joins a running batch on its device.
+            if (like := min((x for x in parts if x is not None), key=lambda x: x.is_cpu, default=None)) is None:
+                return None
+            blank = like.new_full((1, *like.shape[1:]), unknown)
+            sizes = (max(x.batch_size, 1) for x in caches)
+            rows = (blank.expand(n, *like.shape[1:]) if x is None else x for x, n in zip(parts, sizes, strict=True))
+            return torch.cat([x.to(like.device) for x in rows])
+
+        for layer in range(len(first)):
+            tensors: Any = (stacked([x.states[layer][i] if x.states else None for x in caches]) for i in range(3))
+            joined.states.append(LayerState(*tensors))
+        counts: Any = stacked([x.token_counts if x.states else None for x in caches])
+        joined.seen_tokens = int(counts.max())
+        joined.pad_counts = joined.seen_tokens - counts
+        if all(x.checksum is not None for x in filled):
+            joined.checksum = stacked([x.checksum for x in caches])
+        joined.last_output = stacked([x.last_output for x in caches])
+        joined.filler = stacked([x.filler for x in caches], -1)
+        return joined
+
+    def split(self) -> list[Self]:
+        """A cache for each row, as if it had been read alone and without pads. They share no memory with this one."""
+        rows = []
+        for index, count in enumerate(self.token_counts.tolist()):
+            row = type(self)()
+            row.restore(self.snapshot())
+            row.seen_tokens, row.pad_counts = count, None
+            row._apply(lambda x: x[index : index + 1].clone())  # noqa: B023
+            rows.append(row)
+        return rows
+
     def batch_select_indices(self, indices: Tensor | Sequence[int]) -> None:
         self._apply(lambda x: x[torch.as_tensor(indices, device=x.device)])
 
@@ -193,8 +251,8 @@ class TriCoreCache(Cache):
 
     activate_past_recording = crop
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the state as one safetensors file. The library replaces an existing file atomically."""
+    def save(self, path: str | os.PathLike[str], notes: dict[str, Any] | None = None) -> None:
+        """Write the state as one safetensors file, with any notes as JSON. An existing file is replaced atomically."""
         tensors = {f"{i}.{name}": x for i, state in enumerate(self.states) for name, x in state._asdict().items()}
         tensors |= {name: x for name in _ROW_FIELDS if (x := getattr(self, name)) is not None}
         metadata = {
@@ -203,6 +261,8 @@ class TriCoreCache(Cache):
             "layers": str(len(self.states)),
             "seen_tokens": str(self.seen_tokens),
         }
+        if notes:
+            metadata["notes"] = json.dumps(notes)
         if self.origin is not None:
             metadata["weights_digest"] = self.origin.digest
         copies = {name: x.detach().clone(memory_format=torch.contiguous_format) for name, x in tensors.items()}
@@ -214,6 +274,10 @@ class TriCoreCache(Cache):
 
         With `check_weights`, a model refuses the state if other weights made it. Files of version 1 do not say.
         """
+        return cls.load_with_notes(path, check_weights)[0]
+
+    @classmethod
+    def load_with_notes(cls, path: str | os.PathLike[str], check_weights: bool = True) -> tuple[Self, dict[str, Any]]:
         try:
             with safe_open(path, "pt") as file:
                 metadata = file.metadata() or {}
@@ -223,11 +287,11 @@ class TriCoreCache(Cache):
                 # Cloned, because the library maps the file, which may be replaced while the state is in use.
                 tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
             states = [[tensors[f"{i}.{name}"] for name in LayerState._fields] for i in range(int(metadata["layers"]))]
-            cache = cls(states, int(metadata["seen_tokens"]))
-        except (SafetensorError, KeyError) as error:
+            cache, notes = cls(states, int(metadata["seen_tokens"])), json.loads(metadata.get("notes", "{}"))
+        except (SafetensorError, KeyError, json.JSONDecodeError) as error:
             raise ValueError(f"The state file {path} is truncated or damaged: {error!r}") from error
         for name in _ROW_FIELDS:  # tensors with other names are passed over, so that more can join this version
             setattr(cache, name, tensors.get(name))
         if check_weights and "weights_digest" in metadata:
             cache.origin = Origin(digest=metadata["weights_digest"])
-        return cache
+        return cache, notes

@@ -12,10 +12,11 @@ from tricore_hf.commands.parser import Parser, errors_as_messages, run_command
 COMMANDS = {
     "train": "train a model on a track or on text",
     "generate": "continue a prompt",
+    "score": "find the unexpected lines in a log or any text",
     "evaluate": "score a trained run",
     "compare": "set runs side by side",
     "inspect": "draw a model's gates on one input",
-    "export": "export the decoding step to ONNX",
+    "export": "export a model to ONNX",
     "data": "export the tracks as a Parquet dataset",
     "push": "publish a trained run on the Hub",
 }

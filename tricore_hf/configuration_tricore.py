@@ -20,6 +20,7 @@ _AUTO_MAP = {
     "AutoModel": "modeling_tricore.TriCoreModel",
     "AutoModelForCausalLM": "modeling_tricore.TriCoreForCausalLM",
     "AutoModelForSequenceClassification": "modeling_tricore.TriCoreForSequenceClassification",
+    "AutoModelForTokenClassification": "modeling_tricore.TriCoreForTokenClassification",
 }
 _MINIMUM = {"vocab_size": 1, "hidden_size": 2, "num_hidden_layers": 1, "num_heads": 1, "head_dim": 1, "max_loops": 0}
 

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -31,7 +31,7 @@ def unflatten(tensors: Sequence[Tensor]) -> list[Sequence[Tensor]]:
 
 
 class DecodeStep(nn.Module):
-    """(ids [B, 1], h, F and p of each layer) to (logits [B, vocab], the new h, F and p of each layer)."""
+    """(ids [B, 1], h, F and p of each layer) to (logits [B, vocab], the head's input [B, D], the new h, F and p)."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -40,7 +40,7 @@ class DecodeStep(nn.Module):
     def forward(self, ids: Tensor, *state: Tensor) -> tuple[Tensor, ...]:
         cache = TriCoreCache(unflatten(state))
         logits = self.model(ids, past_key_values=cache, return_dict=True).logits
-        return logits[:, 0], *flatten(cache.states)
+        return logits[:, 0], cast(Tensor, cache.last_output), *flatten(cache.states)
 
 
 def _matmul_as_sum(left: Tensor, right: Tensor) -> Tensor:
@@ -136,8 +136,8 @@ class Decoder:
                 self._speed_up(ids, flatten(cache.states))
             self._tokens += 1
             if self._step is not None:
-                logits, *state = self._step(ids, *flatten(cache.states))
-                cache.advance(unflatten(state), 1, ids)
+                logits, output, *state = self._step(ids, *flatten(cache.states))
+                cache.advance(unflatten(state), 1, ids, None, output)
                 self._states = cache.states
                 return logits
         # Also for a state that this decoder did not make: the model checks it, and moves it to its device and dtype.

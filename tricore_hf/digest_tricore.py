@@ -69,6 +69,17 @@ class Origin:
         id(self.backbone)  # ties a compiled graph, in which the digest is a constant, to this very model
         return self.backbone.digest_for_states()
 
+    @staticmethod
+    def common(origins: Iterable["Origin"]) -> "Origin | None":
+        """One that stands for them all. Weights are hashed only if the states come from different places."""
+        distinct = list({(id(x.backbone), x._digest, tuple(x._versions or ())): x for x in origins}.values())
+        if len(distinct) > 1 and len({x.digest for x in distinct}) > 1:
+            raise ValueError(
+                "These states were made by different weights, and cannot share a batch. To join them anyway, set "
+                "cache.origin = None on each."
+            )
+        return min(distinct, key=lambda x: x.backbone is None, default=None)
+
     # A copy of a cache must not hold a copy of the model.
     def __deepcopy__(self, memo: Any) -> Self:
         return self

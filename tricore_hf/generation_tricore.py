@@ -1,6 +1,6 @@
 """What `generate` needs to know about a state that cannot be rolled back."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -131,7 +131,7 @@ class TriCoreGenerationMixin(GenerationMixin):
         ids, unmasked = prompt[:, -unread:], mask[:, seen:].to(prompt.device, torch.bool)
         if seen:
             unmasked = cache.without_filler(ids, unmasked)
-            if cache.last_output is None and not unmasked.any(1).all():
+            if not (unmasked.any(1).cpu() | cache.rows_with_output).all():
                 raise ValueError("This cache needs at least one unread, unmasked token in each row to continue from.")
         aligned = any(kwargs.get(name) is not None for name in ("inputs_embeds", "position_ids"))
         if aligned or ids.shape != unmasked.shape or (unmasked[:, 1:] >= unmasked[:, :-1]).all():
@@ -143,6 +143,14 @@ class TriCoreGenerationMixin(GenerationMixin):
         sequences = output if isinstance(output, Tensor) else output.sequences
         sequences[:, : prompt.shape[1]] = prompt.repeat_interleave(len(sequences) // len(prompt), 0)
         return output
+
+    def init_continuous_batching(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError(
+            "generate_batch and continuous batching need a paged cache of attention's keys and values, and TriCore has "
+            "no attention. Pass a padded batch to generate(), or let rows come and go with TriCoreCache.join and split."
+        )
+
+    generate_batch = init_continuous_batching
 
     def _sample(
         self,

@@ -15,6 +15,7 @@ from transformers.modeling_outputs import (
     BaseModelOutputWithPast,
     CausalLMOutputWithPast,
     SequenceClassifierOutputWithPast,
+    TokenClassifierOutput,
 )
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.utils import can_return_tuple
@@ -49,6 +50,11 @@ class BaseModelOutputWithGates(BaseModelOutputWithPast):
 @dataclass
 class CausalLMOutputWithGates(CausalLMOutputWithPast):
     gates: tuple[Gates, ...] | None = None
+
+
+@dataclass
+class TokenClassifierOutputWithPast(TokenClassifierOutput):
+    past_key_values: TriCoreCache | None = None
 
 
 class TokenRoles(nn.Module):
@@ -483,4 +489,68 @@ class TriCoreForSequenceClassification(TriCorePreTrainedModel):
             logits=logits,
             hidden_states=backbone.hidden_states,
             **{CACHE_NAME: getattr(backbone, CACHE_NAME)},
+        )
+
+
+class TriCoreForTokenClassification(TriCorePreTrainedModel):
+    """TriCore with a linear head at every token, which sees that token and those before it."""
+
+    _auto_class = "AutoModelForTokenClassification"
+    _keys_to_ignore_on_load_unexpected = [r"^lm_head\."]  # noqa: RUF012
+
+    def __init__(self, config: TriCoreConfig) -> None:
+        super().__init__(config)
+        self.num_labels = config.num_labels
+        self.model = TriCoreModel(config)
+        self.classifier = nn.Linear(config.hidden_size, config.num_labels)
+        self.post_init()
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        past_key_values: TriCoreCache | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        output_hidden_states: bool | None = None,
+        cache: TriCoreCache | None = None,
+        **kwargs: Any,
+    ) -> TokenClassifierOutputWithPast:
+        """
+        Args:
+            labels: Class ids [B, T]. Those that are -100 or masked are left out of the loss.
+
+        The other arguments are those of `TriCoreModel.forward`.
+        """
+        cache, is_penalised = pick_cache(past_key_values, cache), labels is not None and self._penalises_writes
+        if labels is not None:
+            shape, unmasked = self.model.check_inputs(input_ids, inputs_embeds, attention_mask, position_ids, cache)
+            # Each label belongs to its own position, as shifted labels do.
+            targets, count = next_token_targets(shape, self.num_labels, None, labels, unmasked, position_ids, **kwargs)
+        backbone = self.model(
+            input_ids=input_ids,
+            attention_mask=attention_mask,
+            position_ids=position_ids,
+            past_key_values=cache,
+            inputs_embeds=inputs_embeds,
+            use_cache=use_cache,
+            output_hidden_states=output_hidden_states,
+            output_gates=is_penalised,
+            return_dict=True,
+        )
+        logits, loss = self.classifier(backbone.last_hidden_state), None
+        if labels is not None:
+            divisor = count + (count == 0)
+            loss = self.loss_function(logits, targets.contiguous(), self.config, num_items_in_batch=divisor)
+        if is_penalised:
+            weights = penalty_weights(targets != IGNORED_LABEL, unmasked, position_ids)
+            loss = loss + self._write_penalty(backbone.gates, weights, count).to(logits.device)
+        return TokenClassifierOutputWithPast(
+            loss=loss,
+            logits=logits,
+            hidden_states=backbone.hidden_states,
+            past_key_values=getattr(backbone, CACHE_NAME),
         )

@@ -1,10 +1,14 @@
 """Feeding and decoding at a cost that does not depend on how much has been read."""
 
+import os
 from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Self
 
 import torch
 from torch import Tensor
-from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from torch.nn import functional
+from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from tricore_hf.cache_tricore import LayerState, TriCoreCache
 from tricore_hf.decoding import Decoder
@@ -18,6 +22,7 @@ from tricore_hf.inputs_tricore import (
     unmasked_positions,
 )
 from tricore_hf.modeling_tricore import TriCoreForCausalLM
+from tricore_hf.sampling import Sampler, stream_settings
 
 
 class TriCoreStream:
@@ -27,40 +32,99 @@ class TriCoreStream:
         model: A `TriCoreForCausalLM`.
         cache: A state to continue from, which is updated as the stream is fed.
         compile: Whether to compile the step for single tokens. By default, once enough have been fed to repay it.
+
+    Attributes:
+        notes: Anything that JSON can hold, which is saved and loaded with the stream.
+        ended: Which rows [B] have met an end token or a stop string in the latest `generate`.
     """
 
     def __init__(
         self, model: TriCoreForCausalLM, cache: TriCoreCache | None = None, compile: bool | None = None
     ) -> None:
+        if model.config.model_type != "tricore":
+            raise ValueError(f"Only TriCore has a state of fixed size, and this model is {model.config.model_type}.")
         self.model = model
+        self.notes: dict[str, Any] = {}
+        self.ended: Tensor | None = None
         self.cache = TriCoreCache() if cache is None else pick_cache(cache, None)
         self._decoder = Decoder(model, compile)
         self._logits: Tensor | None = None
         self._states_at_logits: list[LayerState] | None = None
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the state and the notes as one file, which `TriCoreCache.load` also reads."""
+        self.cache.save(path, self.notes)
+
+    @classmethod
+    def load(
+        cls,
+        model: TriCoreForCausalLM,
+        path: str | os.PathLike[str],
+        compile: bool | None = None,
+        check_weights: bool = True,
+    ) -> Self:
+        """A stream that goes on where the saved one stood. A state that other weights made is refused."""
+        cache, notes = TriCoreCache.load_with_notes(path, check_weights)
+        stream = cls(model, cache, compile)
+        stream.notes = notes
+        stream._check_cache()
+        return stream
+
+    def _check_cache(self) -> None:
+        self.cache.check_fits(self.model.config, self.cache.batch_size)
+        self.cache.bind(next(x for x in self.model.modules() if hasattr(x, "embed_tokens")))  # also under peft
+
     @property
     def logits(self) -> Tensor | None:
-        """What `feed` last returned, unless the cache has been changed or replaced since."""
-        return self._logits if self.cache.states is self._states_at_logits else None
+        """The next token's logits [B, vocab], or None before the first. They mean nothing for a row without tokens."""
+        if self.cache.states is not self._states_at_logits:
+            self._logits = None
+            if (output := self.cache.last_output) is not None:
+                self._check_cache()
+                with torch.no_grad():
+                    features = moved_to(self.model.device, output).to(self.model.dtype)
+                    self._logits = self.model.get_output_embeddings()(features[:, None])[:, 0]
+            self._states_at_logits = self.cache.states
+        return self._logits
+
+    def _rows_with_logits(self) -> Tensor:
+        if self.cache.last_output is None:
+            return torch.tensor([self.logits is not None], device="cpu")
+        return self.cache.rows_with_output
+
+    @contextmanager
+    def _all_or_nothing(self) -> Iterator[None]:
+        before = self.cache.snapshot()
+        try:
+            with torch.no_grad():
+                yield
+        except BaseException:
+            self.cache.restore(before)
+            raise
 
     def feed(self, ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         """Read ids [B, T], skipping those whose mask is 0, and return the logits [B, vocab] of the next token.
 
         A row that is masked throughout keeps its state and its logits, which mean nothing if it has none yet.
         """
-        check_token_shape(ids)
-        unmasked = self.cache.without_filler(ids, unmasked_positions(attention_mask, ids))
+        unmasked = self._unmasked(ids, attention_mask)
         if unmasked is None and ids.shape[1] == 1:
             logits = self._decoder(ids, self.cache)
         else:
-            earlier = self.logits
-            logits = self._read(ids, unmasked)
+            earlier = None if unmasked is None else self.logits
+            with self._all_or_nothing():
+                logits = self._read(ids, unmasked)
             if unmasked is not None and earlier is not None:
                 logits = torch.where(unmasked.to(logits.device).any(1, keepdim=True), logits, earlier)
         self._logits, self._states_at_logits = logits, self.cache.states
         return logits
 
-    @torch.no_grad()
+    def _unmasked(self, ids: Tensor, attention_mask: Tensor | None) -> Tensor | None:
+        check_token_shape(ids)
+        if self.cache.filler is not None:
+            self.cache.check_fits(self.model.config, len(ids))
+        return self.cache.without_filler(ids, unmasked_positions(attention_mask, ids))
+
     def _read(self, ids: Tensor, unmasked: Tensor | None) -> Tensor:
         if unmasked is not None:
             ids, unmasked = move_pads_left(ids * unmasked, unmasked)
@@ -71,34 +135,87 @@ class TriCoreStream:
             output = self.model(moved_to(device, ids[:, span]), mask, past_key_values=self.cache, logits_to_keep=1)
         return output.logits[:, 0]
 
-    def generate(
-        self, max_new_tokens: int, temperature: float = 1.0, top_k: int | None = None, top_p: float | None = None
-    ) -> Iterator[Tensor]:
-        """Sample tokens [B] one at a time after what has been fed. Temperature 0 takes the likeliest.
+    def score(self, ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
+        """Read ids [B, T] as `feed` does, and return each one's natural log-probability [B, T], given all before it.
 
-        The stream has read each token by the time it is yielded, so the loop can stop anywhere and go on later.
+        Pads get NaN, and so does a row's very first token, which nothing predicts.
         """
-        self._require_logits()
-        if max_new_tokens < 0 or temperature < 0:
-            raise ValueError(f"max_new_tokens and temperature must be at least 0: {max_new_tokens}, {temperature}.")
-        samples = temperature > 1e-6  # dividing by less would overflow, and could only pick the likeliest
-        warpers = [TemperatureLogitsWarper(float(temperature))] if samples else []
-        warpers += [] if top_k is None else [TopKLogitsWarper(top_k)]
-        warpers += [] if top_p is None else [TopPLogitsWarper(top_p)]
+        unmasked = self._unmasked(ids, attention_mask)
+        ids = ids if unmasked is None else ids * unmasked
+        check_token_ids(ids, self.model.config.vocab_size)
+        self.cache.check_fits(self.model.config, len(ids))
+        device, earlier = self.model.device, self.logits
+        new_rows = ~self._rows_with_logits().to(ids.device).expand(len(ids))
+        exact = torch.promote_types(self.model.dtype, torch.float32)
+        scores = torch.zeros(ids.shape, dtype=exact, device=ids.device)
+        with self._all_or_nothing():
+            for span in pieces(len(ids), ids.shape[1], device):
+                piece, mask = moved_to(device, ids[:, span]), None if unmasked is None else unmasked[:, span]
+                # A pad repeats the logits before it, so each token is predicted at the position before its own.
+                logits = self.model(piece, mask, past_key_values=self.cache).logits
+                if earlier is not None:
+                    scores[:, span.start] = _log_probabilities(earlier, piece[:, 0], exact)
+                scores[:, span][:, 1:] = _log_probabilities(logits, piece.roll(-1, 1), exact)[:, :-1]
+                earlier = logits[:, -1].clone()
+        if self.cache.last_output is None:  # the code that an older checkpoint carries does not keep it
+            self._logits, self._states_at_logits = earlier, self.cache.states
+        if unmasked is None:
+            scores[new_rows, 0] = torch.nan
+        else:
+            scores[new_rows, unmasked.to(torch.uint8).argmax(1)[new_rows]] = torch.nan
+            scores.masked_fill_(~unmasked, torch.nan)
+        return scores
 
-        def next_tokens() -> Tensor:
-            scores = self._require_logits().float()
-            for warper in warpers:
-                scores = warper(None, scores)
-            tokens = torch.multinomial(scores.softmax(-1), 1) if samples else scores.argmax(-1, keepdim=True)
-            self.feed(tokens)
-            return tokens[:, 0]
+    def generate(
+        self,
+        max_new_tokens: int | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        *,
+        generation_config: GenerationConfig | None = None,
+        tokenizer: PreTrainedTokenizerBase | None = None,
+        history: Tensor | None = None,
+        **settings: Any,
+    ) -> Iterator[Tensor]:
+        """Yield tokens [B] one at a time after what has been fed, until every row has ended or the length is reached.
 
-        return (next_tokens() for _ in range(max_new_tokens))
+        The stream has read each token by the time it is yielded, so the loop can stop anywhere and go on later. A row
+        that has ended reads no more, and yields the pad token.
+
+        Args:
+            generation_config: The settings to start from, such as `model.generation_config`. Without it, tokens are
+                sampled from the model's whole distribution, and only the model's end and pad tokens are taken over.
+            tokenizer: Needed for `stop_strings`.
+            history: The ids [B, T] before the new tokens, for penalties and stop strings to look at. They are not
+                read. A state keeps no ids, so without them those settings see only this call's tokens.
+            settings: Any other fields of `GenerationConfig`. Temperature 0 takes the likeliest token.
+        """
+        named = {"max_new_tokens": max_new_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p}
+        config = stream_settings(
+            self.model, generation_config, settings | {k: x for k, x in named.items() if x is not None}
+        )
+        sampler = Sampler(self.model, config, self._require_logits(), history, tokenizer)
+        if not self._rows_with_logits().all():
+            raise ValueError("Feed every row at least one token before generating.")
+        self.ended, self.cache.filler = sampler.ended, None
+
+        def tokens() -> Iterator[Tensor]:
+            for _ in range(config.max_new_tokens):
+                chosen, mask = sampler.choose(self._require_logits())
+                self.feed(chosen, mask)
+                self.ended = sampler.ended
+                yield chosen[:, 0]
+                if sampler.is_finished:
+                    return
+
+        return tokens()
 
     def _require_logits(self) -> Tensor:
         if (logits := self.logits) is None:
-            raise ValueError(
-                "Feed the stream at least one token before generating, and again after changing its cache."
-            )
+            raise ValueError("Feed the stream at least one token before generating.")
         return logits
+
+
+def _log_probabilities(logits: Tensor, ids: Tensor, dtype: torch.dtype) -> Tensor:
+    return functional.log_softmax(logits, -1, dtype=dtype).gather(-1, ids.to(logits.device).long()[..., None])[..., 0]

@@ -1,7 +1,14 @@
 import pytest
 import torch
 from torch.nn import functional
-from transformers import AutoModelForSequenceClassification, Trainer, TrainingArguments, pipeline
+from transformers import (
+    AutoModelForSequenceClassification,
+    AutoModelForTokenClassification,
+    DataCollatorForTokenClassification,
+    Trainer,
+    TrainingArguments,
+    pipeline,
+)
 
 from tests.ecosystem.helpers import TEXTS, after_one_step, logged_losses, make_text_model, training_settings
 from tests.model.helpers import assert_close, assert_equal, make_config, make_model, perturb, random_ids
@@ -76,3 +83,38 @@ def test_the_pipeline_scores_a_batch_as_its_texts_alone(tokenizer):
     expected = torch.cat([model(torch.tensor([list(text.encode())])).logits for text in TEXTS]).softmax(-1).max(-1)
     assert [x["label"] for x in results] == [f"LABEL_{i}" for i in expected.indices]
     assert_close(torch.tensor([x["score"] for x in results]), expected.values)
+
+
+def test_a_tagger_loads_a_language_model_skips_pads_and_reads_in_pieces(tmp_path):
+    make_model().save_pretrained(tmp_path)
+    tagger = AutoModelForTokenClassification.from_pretrained(tmp_path, num_labels=3)
+    ids, labels = random_ids(2, 6), torch.randint(3, (2, 6))
+    mask = torch.tensor([[0, 0, 1, 1, 1, 1], [1, 1, 1, 0, 1, 0]]).bool()
+    labels[1, 0] = -100
+    alone = torch.cat([tagger(row[kept][None]).logits[0] for row, kept in zip(ids, mask, strict=True)])
+    output = tagger(ids, mask, labels=labels)
+    assert_close(output.logits[mask], alone)
+    assert_close(output.loss, functional.cross_entropy(alone, labels[mask]).float())
+    assert tagger(ids, labels=torch.full_like(ids, -100)).loss == 0
+    cache = tagger(ids[:, :4], mask[:, :4]).past_key_values
+    assert_close(tagger(ids[:, 4:], mask[:, 4:], past_key_values=cache).logits, output.logits[:, 4:])
+
+
+def test_a_tagger_accumulates_gradients_and_runs_in_its_pipeline(tokenizer, tmp_path):
+    make_text_model(num_hidden_layers=1).save_pretrained(tmp_path)
+    rows = [dict(tokenizer(x), labels=[int(c.isdigit()) for c in x]) for x in ("a1", "22 b", "c 3 d 44", "5")]
+    trained = []
+    for size in (1, 4):
+        torch.manual_seed(0)
+        tagger = AutoModelForTokenClassification.from_pretrained(tmp_path, id2label={0: "O", 1: "DIGIT"})
+        batches = {"per_device_train_batch_size": size, "gradient_accumulation_steps": 4 // size}
+        plain = {"optim": "sgd", "learning_rate": 0.5, "max_grad_norm": 0, "use_cpu": True, "save_strategy": "no"}
+        arguments = TrainingArguments(tmp_path / "out", max_steps=1, **batches, **plain)
+        trainer = Trainer(tagger, arguments, DataCollatorForTokenClassification(tokenizer), rows, rows)
+        trainer.train()
+        trained.append(tagger.state_dict())
+    assert_close(*trained)
+    assert trainer.predict(rows).predictions.shape == (4, 8, 2)
+    found = pipeline("token-classification", tagger, tokenizer=tokenizer, ignore_labels=[], device="cpu")("a 7")
+    expected = tagger(**tokenizer("a 7", return_tensors="pt")).logits[0].softmax(-1).amax(-1)
+    assert [x["score"] for x in found] == pytest.approx(expected.tolist(), abs=1e-5)

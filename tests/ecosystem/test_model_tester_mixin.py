@@ -9,7 +9,7 @@ from transformers.testing_utils import torch_device
 
 from tests.ecosystem.common_tests import import_model_tester_mixin
 from tests.model.helpers import NEEDS_NO_IDS, make_config
-from tricore_hf import TriCoreForCausalLM, TriCoreForSequenceClassification, TriCoreModel
+from tricore_hf import TriCoreForCausalLM, TriCoreForSequenceClassification, TriCoreForTokenClassification, TriCoreModel
 
 ModelTesterMixin = import_model_tester_mixin()
 # The mixin shrinks the vocabulary to 4, and makes pads of 0 and 3.
@@ -34,7 +34,12 @@ class Inputs:
 
 
 class TestTriCore(ModelTesterMixin, unittest.TestCase):
-    all_model_classes = (TriCoreModel, TriCoreForCausalLM, TriCoreForSequenceClassification)
+    all_model_classes = (
+        TriCoreModel,
+        TriCoreForCausalLM,
+        TriCoreForSequenceClassification,
+        TriCoreForTokenClassification,
+    )
     model_tester = Inputs()
     has_attentions = False
     test_can_init_all_missing_weights_before_2023 = True  # or it is skipped for want of a copyright year
@@ -43,6 +48,8 @@ class TestTriCore(ModelTesterMixin, unittest.TestCase):
         """The mixin tells what labels a class takes from these lists of built-in models."""
         classifiers = modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
         self.enterContext(patch.dict(classifiers, tricore=TriCoreForSequenceClassification.__name__))
+        taggers = modeling_auto.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES
+        self.enterContext(patch.dict(taggers, tricore=TriCoreForTokenClassification.__name__))
         self.enterContext(patch.dict(modeling_auto.MODEL_MAPPING_NAMES, tricore=TriCoreModel.__name__))
 
     def test_inputs_embeds(self):

@@ -11,15 +11,16 @@ from tricore_hf.cli import main
 from tricore_hf.decoding import flatten
 
 pytest.importorskip("onnxscript")
+onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
 
 
-def decode(path, ids):
-    """The logits at every position, and the last state."""
+def decode(path, ids, lengths=1):
+    """The logits after each call, and the last state."""
     session = onnxruntime.InferenceSession(path)
     state = {x.name: torch.zeros(len(ids), *x.shape[1:]).numpy() for x in session.get_inputs()[1:]}
     all_logits = []
-    for token in ids.split(1, 1):
+    for token in ids.split(lengths, 1):
         logits, *new_state = session.run(None, {"input_ids": token.numpy(), **state})
         state = dict(zip(state, new_state, strict=True))
         all_logits.append(torch.from_numpy(logits))
@@ -29,13 +30,15 @@ def decode(path, ids):
 def assert_decodes_as(path, model, ids):
     output = model.float()(ids)
     assert_close(decode(path, ids), (output.logits, flatten(output.past_key_values.states)))
+    prompt_then_token = decode(path, ids, [ids.shape[1] - 1, 1])
+    assert_close(prompt_then_token, (output.logits[:, -2:], flatten(output.past_key_values.states)))
 
 
 @pytest.mark.parametrize(
     "settings",
     [
         {},
-        TEXT_BLOCK | {"max_loops": 0, "num_hidden_layers": 1, "enable_delta_rule": False},
+        TEXT_BLOCK | {"max_loops": 0, "num_hidden_layers": 1, "enable_delta_rule": False, "tie_word_embeddings": True},
         dict.fromkeys(FLAGS, False),
     ],
     ids=["two layers", "the text block with one read", "all ablations"],
@@ -57,10 +60,11 @@ def test_the_command_writes_one_file_with_named_tensors(tokenizer, tmp_path):
     tokenizer.save_pretrained(tmp_path)
     main(["export", str(tmp_path), "--output", str(path)])
     assert list(path.parent.iterdir()) == [path]
+    onnx.checker.check_model(path, full_check=True)
     assert b"_tricore.py" not in path.read_bytes()
     session = onnxruntime.InferenceSession(path)
     state = {"h_0": ["batch", 10], "F_0": ["batch", 2, 5, 5], "p_0": ["batch", 2, 5]}
-    assert {x.name: x.shape for x in session.get_inputs()} == {"input_ids": ["batch", 1], **state}
+    assert {x.name: x.shape for x in session.get_inputs()} == {"input_ids": ["batch", "length"], **state}
     new_state = {f"new_{name}": shape for name, shape in state.items()}
     assert {x.name: x.shape for x in session.get_outputs()} == {"logits": ["batch", 257], **new_state}
     assert_decodes_as(path, model, random_ids(2, 8))

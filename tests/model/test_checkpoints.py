@@ -74,7 +74,7 @@ def test_what_a_checkpoint_holds(backbone, tmp_path, monkeypatch):
     text = (tmp_path / "config.json").read_text()
     assert json.loads(text)["format_version"] == 3
     auto_classes = {"AutoConfig", "AutoModel", "AutoModelForCausalLM", "AutoModelForSequenceClassification"}
-    assert json.loads(text)["auto_map"].keys() == auto_classes
+    assert json.loads(text)["auto_map"].keys() == auto_classes | {"AutoModelForTokenClassification"}
     assert "numba" not in text
 
 

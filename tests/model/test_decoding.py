@@ -149,15 +149,16 @@ def test_generating_needs_a_prompt():
     [
         lambda stream: setattr(stream, "cache", stream.cache.detach()),
         lambda stream: stream.cache.batch_select_indices([1, 0]),
-        lambda stream: stream.cache.reset(),
         lambda stream: stream.model(random_ids(2, 1), past_key_values=stream.cache),
     ],
 )
-def test_logits_of_another_state_are_never_sampled_from(change):
+def test_the_logits_follow_a_changed_cache(change):
     stream = TriCoreStream(make_model())
     stream.feed(random_ids(2, 4))
     change(stream)
-    with pytest.raises(ValueError, match="after changing its cache"):
+    assert_close(stream.logits, stream.model.lm_head(stream.cache.last_output))
+    stream.cache.reset()
+    with pytest.raises(ValueError, match="at least one token"):
         stream.generate(3)
 
 

@@ -1,10 +1,10 @@
-"""Export a model's decoding step to ONNX."""
+"""Export a model to ONNX."""
 
 import logging
 
 
 def run(checkpoint: str, *, output: str = "model.onnx", overwrite: bool = False) -> None:
-    """Export the step that reads one token, with each layer's state as inputs and outputs.
+    """Export a graph that reads a prompt or a single token, with each layer's state as inputs and outputs.
 
     Args:
         checkpoint: A run, any TriCore folder, a shipped checkpoint or a Hub repository.

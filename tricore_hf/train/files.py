@@ -82,7 +82,12 @@ def output_file(path: str | Path, command: str, overwrite: bool = False) -> Iter
     with staging(path.parent) as scratch:
         yield scratch / path.name
         written = {check_output(path.parent / x.name, command, overwrite): file_digest(x) for x in scratch.iterdir()}
+    for file, digest in written.items():
+        note_output(file, command, digest)
+
+
+def note_output(path: Path, command: str, digest: str | None = None) -> None:
+    """Let the command replace this file later, for as long as it stays as it is."""
     with suppress(OSError):  # without a cache to write to, repeating the command needs --overwrite
-        for file, digest in written.items():
-            (receipt := _receipt(file, command)).parent.mkdir(parents=True, exist_ok=True)
-            receipt.write_text(digest, encoding="ascii")
+        (receipt := _receipt(path, command)).parent.mkdir(parents=True, exist_ok=True)
+        receipt.write_text(digest or file_digest(path), encoding="ascii")

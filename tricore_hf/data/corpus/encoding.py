@@ -7,7 +7,7 @@ Runs are recognised by a hash of these records, so their layout and their values
 import re
 import unicodedata
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import chain, groupby
 from operator import itemgetter
@@ -193,6 +193,19 @@ def _agreed_cut(last: _Window, before: str, tokens: np.ndarray) -> tuple[int, in
         half = int(b - a) // 2
         return len(last.tokens) - len(old) + int(a) + half, int(c) + half
     return None
+
+
+def text_encoder(tokenizer: PreTrainedTokenizerFast) -> Callable[[list[str]], tuple[np.ndarray, np.ndarray]]:
+    """A function from short texts, each encoded by itself, to all their tokens and the bounds of each text's."""
+    if not is_byte_tokenizer(tokenizer):
+        subwords = _Subwords(tokenizer)
+        return lambda texts: subwords._encode(texts, [False] * len(texts))
+
+    def as_bytes(texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
+        data = [text.encode() for text in texts]
+        return byte_tokens(b"".join(data)), np.cumsum([0, *map(len, data)])
+
+    return as_bytes
 
 
 def encode_documents(documents: Iterable[Document], tokenizer: PreTrainedTokenizerFast) -> Iterator[np.ndarray]:
