@@ -8,15 +8,18 @@ from evaluation.command import run_command
 from evaluation.equal_state import report as equal_state
 from evaluation.hard_tasks import report as hard_tasks
 from evaluation.language import report as language
+from evaluation.logs import report as logs
 from evaluation.pages import write_page
 from evaluation.readme import update_readme
 from evaluation.records import DOCS, RESULTS
+from evaluation.streams import report as streams
 from evaluation.study import decoding_report, recall_report, reference_report, tracks_report
 from evaluation.time_to_loss import report as time_to_loss
 
 # Each writes the page of its name, if it has records.
 _PAGES = {"language": language, "time_to_loss": time_to_loss, "equal_state": equal_state, "hard_tasks": hard_tasks}
 _PAGES |= {"tracks": tracks_report, "recall": recall_report, "decoding": decoding_report, "reference": reference_report}
+_PAGES |= {"logs": logs, "streams": streams}
 
 
 def write_pages(records: Path, folder: Path) -> None:

@@ -1,0 +1,1 @@
+"""Does a line's score find the alerts in a labelled log?"""

@@ -1,0 +1,1 @@
+"""What scoring a long text and running many streams cost."""
