@@ -13,6 +13,7 @@ COMMANDS = {
     "train": "train a model on a track or on text",
     "generate": "continue a prompt",
     "score": "find the unexpected lines in a log or any text",
+    "serve": "serve a model with OpenAI's API",
     "evaluate": "score a trained run",
     "compare": "set runs side by side",
     "inspect": "draw a model's gates on one input",

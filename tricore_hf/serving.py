@@ -1,0 +1,73 @@
+"""Starts Transformers' own server, which looks a model's class up in the `transformers` module, with TriCore there."""
+
+import ipaddress
+import os
+import signal
+import socket
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack, chdir
+from pathlib import Path
+from typing import Any
+
+from transformers.utils.import_utils import is_serve_available
+
+from tricore_hf.devices import pick_device
+from tricore_hf.loading import load_model, locate
+from tricore_hf.modeling_tricore import TriCoreForCausalLM
+
+
+class _RegisteringDevice(str):
+    """A device's name that registers TriCore wherever it is made.
+
+    Newer servers load the model in a fresh process and offer no hook there. Their settings reach it as a pickle.
+    """
+
+    def __new__(cls, name: str) -> "_RegisteringDevice":
+        from transformers.cli.serving import model_manager
+
+        model_manager.transformers.TriCoreForCausalLM = TriCoreForCausalLM
+        return super().__new__(cls, name)
+
+
+def _is_loopback(host: str, port: int) -> bool:
+    """Raises now if the server could not listen there. It would find out only after loading, and in many lines."""
+    try:
+        addresses = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        socket.create_server(addresses[0][4], family=addresses[0][0]).close()
+    except OSError as error:
+        raise OSError(f"Cannot listen on {host}:{port}: {error.strerror}. Choose another --host or --port.") from error
+    return all(ipaddress.ip_address(x[4][0]).is_loopback for x in addresses)
+
+
+def serve(checkpoint: str, host: str, port: int, device: str | None, say: Callable[[str], Any]) -> None:
+    """Serve this one model until the process is stopped. No code from the checkpoint is run."""
+    if not is_serve_available():
+        raise ValueError('Serving needs more libraries: pip install "tricore-hf[serve]"')
+    from transformers.cli.serve import Serve
+
+    is_private, chosen = _is_loopback(host, port), pick_device(device)
+    model, tokenizer = load_model(checkpoint, "cpu")
+    source = locate(checkpoint)
+    name = source if os.path.exists(os.path.expanduser(checkpoint)) else checkpoint
+    with ExitStack() as stack:
+        # The server knows a model only by its path, reads no adapters, and takes what follows an @ for a revision.
+        is_as_loaded = model.name_or_path == source and model.config.architectures == [type(model).__name__]
+        if name != source or "@" in name or not is_as_loaded:
+            name = Path(os.path.abspath(name)).name.replace("@", "-")
+            if threading.current_thread() is threading.main_thread():  # or SIGTERM would leave the copy behind
+                usual = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+                stack.callback(signal.signal, signal.SIGTERM, usual)
+            stack.enter_context(chdir(stack.enter_context(tempfile.TemporaryDirectory())))
+            model.save_pretrained(name)
+            tokenizer.save_pretrained(name)
+        del model
+        address = f"[{host}]" if ":" in host else host
+        say(f'Serving the model "{name}" at http://{address}:{port}/v1. Ctrl-C stops it.')
+        if not tokenizer.chat_template:
+            say("It has no chat template, so only /v1/completions will answer.")
+        if not is_private:
+            say(f"Anyone who can reach {host} can use this server: it asks for no key.")
+        Serve(name, device=_RegisteringDevice(str(chosen)), host=host, port=port, log_level="warning")
