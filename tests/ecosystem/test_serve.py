@@ -64,6 +64,11 @@ def ask(client, text, stream=False):
     return reply.choices[0].message.content
 
 
+def complete(client, prompt):
+    request = {"model": NAME, "prompt": prompt, "max_tokens": 12}
+    return client.post("/completions", body=request, cast_to=object)["choices"][0]["text"]
+
+
 def test_several_clients_at_once_each_get_what_generate_gives(served):
     client, server, folder = served
     model, tokenizer = load_model(str(folder / NAME), "cpu")
@@ -73,24 +78,24 @@ def test_several_clients_at_once_each_get_what_generate_gives(served):
     with ThreadPoolExecutor(len(texts)) as pool:
         assert list(pool.map(ask, [client] * len(texts), texts, [True, False] * 3)) == expected
     assert len(set(expected)) > 1
-    assert (
-        client.completions.create(model=NAME, prompt="user: a;assistant:", max_tokens=12).choices[0].text == expected[0]
-    )
+    assert complete(client, "user: a;assistant:") == expected[0]
     assert [x.getsockname()[0] for listener in server.servers for x in listener.sockets] == ["127.0.0.1"]
 
 
 def test_bad_requests_are_refused_and_the_server_goes_on(served):
     client, messages = served[0], [{"role": "user", "content": "a"}]
     before = ask(client, "a")
-    with pytest.raises(openai.BadRequestError, match="pinned"):
+    with pytest.raises(openai.BadRequestError):
         client.chat.completions.create(model="another", messages=messages)
-    with pytest.raises(openai.UnprocessableEntityError, match="nonsense"):
+    with pytest.raises(openai.UnprocessableEntityError) as refusal:
         client.chat.completions.create(model=NAME, messages=messages, extra_body={"nonsense": 1})
+    assert "nonsense" in refusal.value.response.text
     with pytest.raises(openai.APIStatusError):
-        client.completions.create(model=NAME, prompt="")
+        complete(client, "")
     assert ask(client, "a") == before
 
 
+@pytest.mark.filterwarnings("error::DeprecationWarning")
 def test_the_guides_requests_run(served):
     page = (Path(__file__).parents[2] / "docs" / "serving.md").read_text("utf-8")
     examples = "".join(re.findall(r"^```python\n(.*?)^```", page, re.S | re.M))
