@@ -1,8 +1,10 @@
 """Every way of taking a step follows the same loss."""
 
 import pytest
+import torch
 
 from tests.conftest import HAS_GPU
+from tricore_hf.train import hardware
 from tricore_hf.train.loop import Training
 from tricore_hf.train.recipe import Recipe
 
@@ -38,3 +40,10 @@ def test_a_cuda_graph_follows_the_plain_loss(architecture, change):
     assert Training(recipe).stepper.graphed
     tolerance = 2e-2 if change.keys() & {"mixed_precision", "optimizer"} else 1e-3  # Muon works in bf16
     assert losses(recipe) == pytest.approx(losses(recipe.changed(cuda_graph=False, compile=False)), rel=tolerance)
+
+
+@pytest.mark.parametrize(("width", "tokens", "expected"), [(32, 1024, "no"), (128, 64, "no"), (128, 256, "bf16")])
+def test_bf16_is_chosen_where_the_products_outweigh_the_conversions(monkeypatch, width, tokens, expected):
+    monkeypatch.setattr(hardware, "has_fast_bf16", lambda _: True)
+    recipe = Recipe(text="text.txt", batch_size=1, context=tokens).changed({"hidden_size": width})
+    assert hardware.with_precision(recipe, torch.device("cpu")).mixed_precision == expected

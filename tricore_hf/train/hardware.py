@@ -14,8 +14,8 @@ from accelerate.state import AcceleratorState
 from tricore_hf.devices import has_fast_bf16, pick_device
 from tricore_hf.train.recipe import Recipe
 
-# Tokens × width in a step. Below this, a CPU spends longer on converting to bf16 than it saves on the products.
-_SMALLEST_BF16_STEP = 2**16
+# Tokens × width² in a step. At half of this, one thread spends as long on converting to bf16 as it saves on products.
+_SMALLEST_BF16_STEP = 2**21
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
 
@@ -25,7 +25,8 @@ def _keep_freed_memory() -> None:
     if platform.libc_ver()[0] != "glibc" or is_users_choice or "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", ""):
         return
     mallopt = ctypes.CDLL(None).mallopt
-    if any(mallopt(_M_MMAP_THRESHOLD, size) for size in (2**29, 2**25)):  # older versions refuse the larger one
+    # Keeping even larger blocks would fragment the heap. Older versions of glibc refuse the first size.
+    if any(mallopt(_M_MMAP_THRESHOLD, size) for size in (2**26, 2**25)):
         mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
@@ -57,7 +58,7 @@ def with_precision(recipe: Recipe, device: torch.device) -> Recipe:
     """The recipe with the precision that will run: its own, or else that of `accelerate launch`, or else the faster."""
     precision: Any = recipe.mixed_precision or os.environ.get("ACCELERATE_MIXED_PRECISION")
     if precision is None:
-        is_large = recipe.batch_size * recipe.context * recipe.model.hidden_size >= _SMALLEST_BF16_STEP
+        is_large = recipe.batch_size * recipe.context * recipe.model.hidden_size**2 >= _SMALLEST_BF16_STEP
         precision = "bf16" if recipe.text and is_large and has_fast_bf16(device) else "no"
     if precision not in ("no", "bf16", "fp16"):
         raise ValueError(f"TriCore does not train in {precision}. Use --mixed_precision bf16, fp16 or no.")
