@@ -9,15 +9,19 @@ from evaluation.equal_state.definition import SHAPES, STUDY
 from evaluation.runner import Runner
 
 
-def main(output_dir: Path = Path("runs/equal_state"), tracks: list[str] | None = None, **options: Any) -> None:
+def main(
+    output_dir: Path = Path("runs/equal_state"), tracks: list[str] | None = None, reduced: bool = False, **options: Any
+) -> None:
     """Run the study. Runs that the records already hold are skipped.
 
     Args:
         output_dir: The folder for the records and the pages.
         tracks: Only these tracks, as in `--tracks [mutation,four_hop]`.
+        reduced: Train MQAR on a third of the tokens, which a CPU manages in hours.
     """
     check_names("track", tracks, SHAPES)
-    Runner(STUDY, [{"track": track} for track in tracks or SHAPES], output_dir, **options).train()
+    setups = [{"track": x} | ({"reduced": True} if reduced and x == "mqar" else {}) for x in tracks or SHAPES]
+    Runner(STUDY, setups, output_dir, **options).train()
     report.main(output_dir)
 
 

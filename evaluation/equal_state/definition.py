@@ -29,6 +29,12 @@ _MQAR_TRAINING: dict[str, Any] = {
     "schedule": "hold",
     "mixed_precision": "bf16",
 }
+# For a CPU: 8M tokens in place of 24M, which is still more than the track's own recipe reads.
+_REDUCED_MQAR: dict[str, Any] = {
+    "curriculum": [{"tokens": 4 * pairs, "pairs": pairs} for pairs in (4, 4, 4, 4, 8, 8, 16, 16, 32)],
+    "curriculum_fraction": 0.9,
+    "steps": 500,
+}
 _EARLIER_TOKENS = 3  # that a convolution of four needs
 
 
@@ -50,9 +56,9 @@ def train_and_validate(training: Training) -> Row:
     return row
 
 
-def arms(track: str) -> dict[str, Arm]:
+def arms(track: str, reduced: bool = False) -> dict[str, Arm]:
     ours = Recipe.for_track(track).changed(evaluations=0, mixed_precision="no")
-    ours = ours.changed(**_MQAR_TRAINING) if track == "mqar" else ours
+    ours = ours.changed(**_MQAR_TRAINING | (_REDUCED_MQAR if reduced else {})) if track == "mqar" else ours
 
     def swept(label: str, recipe: Recipe, priority: float = 0) -> Arm:
         return Arm(label, recipe, SEEDS[:3], Sweep(recipe, 3.0, train_and_validate), train_and_validate, priority)

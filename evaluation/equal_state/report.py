@@ -11,7 +11,8 @@ _HEADER = ["Model", "Layers × width", "Parameters", "State, bytes", "Convolutio
 
 
 def read_tasks(records: Path) -> dict[str, Comparison]:
-    return {x.setup["track"]: x for x in STUDY.comparisons(records)}
+    """A task's full-size runs take the place of its reduced ones."""
+    return {x.setup["track"]: x for x in sorted(STUDY.comparisons(records), key=lambda x: "reduced" not in x.setup)}
 
 
 def _row(track: str, label: str, comparison: Comparison, arm: str) -> list[object]:

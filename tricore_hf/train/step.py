@@ -15,6 +15,8 @@ from tricore_hf.cuda_graph import CudaGraphed
 from tricore_hf.decoding import flatten, unflatten
 from tricore_hf.devices import has_fast_bf16
 from tricore_hf.inputs_tricore import CACHE_NAME
+from tricore_hf.loss_tricore import IGNORED_LABEL
+from tricore_hf.train.model_recipe import BUILT_IN_ARCHITECTURES
 from tricore_hf.train.models import blocks_of
 from tricore_hf.train.optimizer import build_optimizer, clip_gradients, set_learning_rate
 from tricore_hf.train.pieces import State, backward_in_pieces
@@ -86,6 +88,9 @@ class Stepper:
         self.optimizer = build_optimizer(model, recipe, self.graphed, muon_dtype)
         self.scaler = torch.amp.GradScaler(accelerator.device.type, enabled=recipe.mixed_precision == "fp16")
         self._is_tricore = model.config.model_type == "tricore"
+        # As in TriCore's own loss, only a CPU gains by it: elsewhere shapes must not depend on the data.
+        is_built_in = recipe.model.architecture in BUILT_IN_ARCHITECTURES
+        self._skips_positions = is_built_in and accelerator.device.type == "cpu" and not next_token_weight
         self._cross_entropy = _cross_entropy
         if recipe.compile and accelerator.device.type == "cuda":  # or the logits are copied to fp32 and read five times
             self._cross_entropy = torch.compile(_cross_entropy, dynamic=False)
@@ -118,6 +123,8 @@ class Stepper:
         if self._is_tricore:  # its own loss holds its write penalty, and needs not all the logits at once
             inputs |= {"shift_labels": targets, "num_items_in_batch": count}
             inputs["logits_to_keep"] = 0 if self.next_token_weight else 1
+        elif self._skips_positions and not (kept := (targets != IGNORED_LABEL).any(0)).all():
+            inputs["logits_to_keep"], targets = kept.nonzero()[:, 0], targets[:, kept]
         if state:
             inputs[CACHE_NAME] = TriCoreCache(unflatten(state))
         with torch.autocast(ids.device.type, dtype, enabled=dtype is not None):
