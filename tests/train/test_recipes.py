@@ -184,6 +184,23 @@ def test_a_users_task_is_learned_scored_and_prompted(tricore, tmp_path, monkeypa
         tricore("train", "--track", "parity:Nothing", "--output_dir=other")
 
 
+def test_a_users_task_that_was_edited_is_other_data(tricore, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def train(code, folder):
+        monkeypatch.delitem(sys.modules, "parity", raising=False)
+        (tmp_path / "parity.py").write_text(code)
+        tricore("train", "--track=parity:Parity", "--steps=1", "--output_dir", folder, "--resume")
+
+    edited = PARITY.replace("ids.cumsum(1) % 2", "1 - ids")
+    train(PARITY, "first")
+    train(PARITY + "# a comment", "first")
+    with pytest.raises(SystemExit, match="data has changed"):
+        train(edited, "first")
+    train(edited, "second")
+    assert "NOT COMPARABLE" in tricore("compare", "first", "second")
+
+
 def test_a_task_is_never_imported_from_a_runs_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "run").mkdir()

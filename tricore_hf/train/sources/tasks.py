@@ -1,5 +1,6 @@
 """Training and scoring on a synthetic task."""
 
+import hashlib
 from statistics import fmean
 
 import torch
@@ -33,6 +34,12 @@ class TaskSource(Source):
         self.next_token_weight = self.task.next_token_weight
         self._block: Batch = {}
         self._block_key: tuple[Task, int, torch.device] | None = None
+
+    def load(self) -> None:
+        if ":" in str(self.recipe.track):  # a user's code may be edited between two runs
+            samples = self.task.sample(SAMPLES_PER_SHAPE, 0, torch.device("cpu"))
+            content = [self.task.token_names(), samples["input_ids"].tolist(), samples["targets"].tolist()]
+            self.fingerprint = hashlib.sha256(repr(content).encode()).hexdigest()
 
     def task_at(self, step: int) -> Task:
         recipe, easier = self.recipe, len(self.recipe.curriculum)
