@@ -109,6 +109,7 @@ class Comparison:
     def job(self, name: str, stage: str, recipe: Recipe, probe: Probe = Training.run, later: int = 0) -> Job:
         if self.smoke:  # five steps reach a CUDA graph's replay
             text: Row = {"context": 16, "validation_max_tokens": 1024} if recipe.is_text else {}
+            text |= {"minutes": None, "context": 256} if recipe.examples else {}
             steps, evaluations = max(5, recipe.steps // 200), min(2, recipe.evaluations)
             recipe = recipe.changed(**text, steps=steps, batch_size=2, evaluations=evaluations, compile=False)
         labels = {"setup": self.setup, "arm": name, "stage": stage, "smoke": self.smoke}

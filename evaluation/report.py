@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from evaluation import cards
+from evaluation.babilong import report as babilong
 from evaluation.benchmark import report as benchmark
 from evaluation.command import run_command
 from evaluation.equal_state import report as equal_state
@@ -19,7 +20,7 @@ from evaluation.time_to_loss import report as time_to_loss
 # Each writes the page of its name, if it has records.
 _PAGES = {"language": language, "time_to_loss": time_to_loss, "equal_state": equal_state, "hard_tasks": hard_tasks}
 _PAGES |= {"tracks": tracks_report, "recall": recall_report, "decoding": decoding_report, "reference": reference_report}
-_PAGES |= {"logs": logs, "streams": streams}
+_PAGES |= {"logs": logs, "streams": streams, "babilong": babilong}
 
 
 def write_pages(records: Path, folder: Path) -> None:

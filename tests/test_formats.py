@@ -17,6 +17,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from tests.train.conftest import TEXT
+from tests.train.example_rows import write_rows
 from tricore_hf import TriCoreCache, TriCoreStream
 from tricore_hf.cli import main
 from tricore_hf.configuration_tricore import FORMAT_VERSION
@@ -24,6 +25,7 @@ from tricore_hf.train.loop import Training
 
 FIXTURES = [Path(__file__).parent / "fixtures" / f"format_v{n}" for n in range(1, FORMAT_VERSION + 1)]
 FIXTURE = FIXTURES[0]
+RUNS = [*(x / "run" for x in FIXTURES), FIXTURES[2] / "run_on_examples"]
 READ = 7
 STATE_V2 = Path(__file__).parent / "fixtures" / "state_v2.safetensors"
 
@@ -91,17 +93,19 @@ def test_a_state_of_version_2_keeps_its_rows_and_knows_its_weights():
         model(unread, past_key_values=TriCoreCache.load(STATE_V2))
 
 
-@pytest.mark.parametrize("fixture", FIXTURES[:2], ids=lambda x: x.name)
-def test_a_stopped_run_goes_on_to_the_stored_weights(fixture, tmp_path, monkeypatch):
+@pytest.mark.parametrize("stored", RUNS, ids=lambda x: f"{x.parent.name}/{x.name}")
+def test_a_stopped_run_goes_on_to_the_stored_weights(stored, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("text.txt").write_text(TEXT, encoding="utf-8")
+    Path("background.txt").write_text(2 * TEXT, encoding="utf-8")
+    write_rows(Path("rows.jsonl"), [{"prompt": "Go on. " * i + "\nHow far?", "completion": i} for i in range(20)])
     Path("run").mkdir()
-    shutil.copy(fixture / "run" / "checkpoint.safetensors", "run")
+    shutil.copy(stored / "checkpoint.safetensors", "run")
     steps, take_step = [], Training.step
     monkeypatch.setattr(Training, "step", lambda training, index: steps.append(index) or take_step(training, index))
-    main(["train", "--config", str(fixture / "run" / "recipe.yaml"), "--resume"])
+    main(["train", "--config", str(stored / "recipe.yaml"), "--resume"])
     assert steps == [2, 3]
-    expected = load_file(fixture / "run" / "final.safetensors")
+    expected = load_file(stored / "final.safetensors")
     torch.testing.assert_close(load_file("run/model.safetensors"), expected, atol=1e-4, rtol=1e-4)
 
 

@@ -224,6 +224,14 @@ def test_fine_tuning_a_text_model_makes_it_answer_greedily_and_stop(train, run, 
     assert (model.config.write_threshold, len(tokenizer), bool(tokenizer.chat_template)) == (0.05, 257, True)
 
 
+def test_fine_tuning_on_text_makes_it_continue_a_prompt_again(trained, tricore, text_file, run):
+    tricore(
+        "train", "--text", text_file, "--init_from", trained / "chat", "--output_dir", run, "--steps=1", "--context=16"
+    )
+    assert AutoModelForCausalLM.from_pretrained(run).generation_config.do_sample
+    assert tricore("generate", run, "--prompt=Line", "--max_new_tokens=1").startswith("Line")
+
+
 def test_a_twin_reads_the_same_examples(trained, tricore, rows, tmp_path):
     table = tricore("compare", trained / "plain", "--twin", "--output", tmp_path / "a.png")
     ours, theirs = (read_record(trained / x)["history"][-1]["tokens"] for x in ("plain", "plain-twin"))

@@ -68,6 +68,7 @@ def test_every_shared_setting_reaches_the_config():
 def test_a_shipped_recipe_is_found_by_name_and_rebuilt_from_its_options(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text = [] if "track:" in SHIPPED_RECIPES[name].read_text() else ["--text", "a.txt"]
+    text = ["--examples", "a.jsonl", "--background", "a.txt"] if name == "babilong" else text
     recipe = parsed("--config", name, *text)
     assert recipe == parsed("--config", SHIPPED_RECIPES[name], *text)
     words = [f"--{key}={x if isinstance(x, str) else json.dumps(x)}" for key, x in options_of(recipe).items()]

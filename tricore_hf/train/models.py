@@ -6,9 +6,12 @@ from typing import Any
 import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers.utils import has_file
 
 import tricore_hf.auto  # noqa: F401
 from tricore_hf.configuration_tricore import TriCoreConfig
+from tricore_hf.data.examples.encoding import example_format
+from tricore_hf.loading import load_tokenizer, locate
 from tricore_hf.roles import discover_roles
 from tricore_hf.settings_tricore import TriCoreSettings
 from tricore_hf.train.baselines import adapt_baseline, baseline_config
@@ -49,11 +52,16 @@ def blocks_of(model: PreTrainedModel) -> list[torch.nn.Module]:
     return [x for x in model.modules() if any(kind.__name__ in names for kind in type(x).__mro__)]  # FSDP subclasses
 
 
+def _was_trained_on_examples(name: str) -> bool:
+    return has_file(locate(name), "tokenizer_config.json") and bool(example_format(load_tokenizer(name)))
+
+
 def build_model(recipe: Recipe, source: Source) -> PreTrainedModel:
     """The model on the CPU: the recipe's parent, or else one freshly initialised from torch's global random state."""
     if recipe.init_from is not None:
         model = load_parent(recipe, source)
-        if recipe.examples is not None:  # the parent may sample, and write on past a completion
+        # A model of text samples at length, and a model of examples answers and stops.
+        if recipe.examples or (recipe.text and _was_trained_on_examples(recipe.init_from)):
             model.generation_config.update(**source.generation_defaults)
         return model
     vocabulary = {name: getattr(source.tokenizer, name) for name in _SPECIAL_TOKENS}

@@ -1,0 +1,1 @@
+"""BABILong: questions about facts that are hidden in up to ten million tokens of other text."""

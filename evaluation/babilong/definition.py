@@ -1,0 +1,105 @@
+"""The models that are trained for each task, and the lengths that each is scored at."""
+
+import hashlib
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import NamedTuple
+
+from evaluation.comparison import SEEDS, Arm, Study, Sweep
+from evaluation.records import Row
+from tricore_hf.train.card import ARCHITECTURE_NAMES
+from tricore_hf.train.card_text import without_paths
+from tricore_hf.train.loop import Training
+from tricore_hf.train.presets import load_recipe
+from tricore_hf.train.recipe import Recipe, RunOptions
+from tricore_hf.train.run import train
+
+TASKS = [f"qa{number}" for number in range(1, 6)]
+PLAIN_TASKS = [f"qa{number}" for number in range(1, 21)]
+READER = "reader"  # one model for all of TASKS
+_WITH_BASELINES, _WITH_ABLATIONS = ("qa1", "qa2"), "qa2"
+_SHORT = 0.2  # of the minutes, for a sweep's trial and for plain bAbI
+
+
+class Length(NamedTuple):
+    tokens: int
+    samples: int
+
+
+LENGTHS = {
+    "0K": Length(0, 500),
+    "1K": Length(1000, 200),
+    "16K": Length(16_000, 200),
+    "128K": Length(128_000, 100),
+    "1M": Length(1_000_000, 50),
+    "10M": Length(10_000_000, 20),
+}
+# GPT-2 has no positions past its training, and Transformers' Gated DeltaNet must hold a whole sample at once.
+_LONGEST = {"gpt2": "1K", "gated_deltanet": "128K", "mamba2": "1M", "tricore": "10M"}
+# Means over qa1 to qa5, in percent, from the figure in Kuratov et al. (2024), arXiv 2406.10149.
+PUBLISHED = {
+    "ARMT, 137M, fine-tuned": {"0K": 99, "16K": 98, "128K": 97, "1M": 93, "10M": 77},
+    "Mamba, 130M, fine-tuned": {"0K": 98, "16K": 98, "128K": 93},
+    "RMT, 137M, fine-tuned": {"0K": 99, "16K": 86, "128K": 59, "1M": 43, "10M": 34},
+    "GPT-4, prompted": {"0K": 87, "16K": 64, "128K": 36},
+}
+ABLATIONS: dict[str, tuple[str, Row]] = {
+    "no_threshold": ("Without the threshold", {"model": {"write_threshold": 0.0}}),
+    "no_penalty": ("Without the penalty", {"model": {"write_penalty": 0.0}}),
+    "lasting_first_layer": (
+        "With a first layer that does not decay",
+        {"model": {"layer_decay_init": None, "fixed_decay_layers": None}},
+    ),
+    "no_lookalikes": ("Without lookalikes in the background", {"background_lookalikes": 0.0}),
+    "no_hops": ("Without the extra hop", {"model": {"max_loops": 0}}),
+    "two_hops": ("With two extra hops", {"model": {"max_loops": 2}}),
+}
+# At the recipe's width and depth. Mamba-2 has no MLPs, so it gets twice the layers.
+_BASELINES: dict[str, Row] = {"gated_deltanet": {}, "mamba2": {"head_dim": 32, "num_hidden_layers": 8}, "gpt2": {}}
+
+
+def tasks_of(setup: Row) -> list[str]:
+    return TASKS if setup["task"] == READER else [setup["task"]]
+
+
+def lengths_of(setup: Row, arm: str) -> list[str]:
+    names = list(LENGTHS)
+    longest = "1M" if ":" in arm or setup["task"] == READER else _LONGEST[arm]
+    return names[: names.index(longest) + 1] if setup["background"] else names[:1]
+
+
+def run_folder(data: Path, recipe: Recipe) -> Path:
+    """Beside the folder of the examples, and named after everything that decides the run."""
+    settings = asdict(recipe) | {"mixed_precision": None, "cuda_graph": None}
+    digest = hashlib.sha256(json.dumps(without_paths(settings), sort_keys=True).encode()).hexdigest()
+    return data.parent.parent / "models" / f"{data.name}-{recipe.model.architecture}-{recipe.seed}-{digest[:10]}"
+
+
+def train_and_keep(training: Training) -> Row:
+    """As `tricore train --resume` does, since a run takes an hour, and its weights are scored for hours more."""
+    folder = run_folder(Path(str(training.recipe.examples)), training.recipe)
+    record = train(training.recipe, RunOptions(str(folder), resume=True, progress=False))
+    accuracy = record["metrics"].get("buried_exact_match", record["metrics"]["exact_match"])
+    kept = {name: x for name, x in record.items() if name not in ("files", "file_digests")}
+    return kept | {"validation": {"accuracy": accuracy}, "folder": folder.name}
+
+
+def arms(task: str, examples: str, background: str | None, minutes: float) -> dict[str, Arm]:
+    """Without a background this is plain bAbI. Every model of a task gets the same data and the same minutes."""
+    data: Row = {"examples": examples, "background": background, "minutes": minutes, "mixed_precision": "no"}
+    if background is None:
+        recipe = load_recipe("babilong", **data | {"background_tokens": None, "minutes": _SHORT * minutes})
+        return {"tricore": Arm("TriCore", recipe, probe=train_and_keep, priority=3)}
+    ours = load_recipe("babilong", **data)
+    found = {"tricore": Arm("TriCore", ours, SEEDS[: 3 if task == _WITH_ABLATIONS else 1], probe=train_and_keep)}
+    for name, shape in _BASELINES.items() if task in _WITH_BASELINES else ():
+        recipe = load_recipe("babilong", **data, model=shape | {"architecture": name})
+        sweep = Sweep(recipe.changed(minutes=_SHORT * minutes), 3.0, train_and_keep)
+        found[name] = Arm(ARCHITECTURE_NAMES[name], recipe, sweep=sweep, probe=train_and_keep, priority=2)
+    for name, (label, changes) in ABLATIONS.items() if task == _WITH_ABLATIONS else ():
+        found[f"ablation:{name}"] = Arm(label, ours.changed(**changes), probe=train_and_keep, priority=2.5)
+    return found
+
+
+STUDY = Study("babilong", arms)

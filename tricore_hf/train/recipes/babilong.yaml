@@ -1,0 +1,15 @@
+# Recall that lasts through long documents, for one CPU core. Give it --examples and --background.
+train_tokenizer: 4096
+model:
+  num_hidden_layers: 4
+  write_threshold: 0.05
+  write_penalty: 0.02
+  fixed_decay_layers: [0]
+background_tokens: [0, 0, 0, 64, 256, 768, 1536, 1536]
+context: 2048
+batch_size: 3
+minutes: 55
+learning_rate: 0.003
+warmup_fraction: 0.02
+evaluations: 16
+output_dir: runs/babilong
