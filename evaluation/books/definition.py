@@ -19,7 +19,7 @@ RATES = (0.004, 0.002, 0.008)  # every shape runs at the first, and the first sh
 
 
 def arms(text: str) -> dict[str, Arm]:
-    base = books_recipe(Path(text)).changed(steps=900, batch_size=32, warmup_fraction=0.05, evaluations=0)
+    base = books_recipe(Path(text)).changed(steps=600, batch_size=32, warmup_fraction=0.05, evaluations=0)
     found = {}
     for (width, layers, heads, ids), rate in [(x, RATES[0]) for x in SHAPES] + [(SHAPES[0], x) for x in RATES[1:]]:
         model = {"hidden_size": width, "num_hidden_layers": layers, "num_heads": heads}
