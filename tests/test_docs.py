@@ -27,7 +27,7 @@ PAGES = {
     "README.md": [],
     "docs/comparing.md": [],
     "docs/data.md": [],
-    "docs/ecosystem.md": ["lm_eval", "onnxruntime", "onnxscript", "peft", "trl"],
+    "docs/ecosystem.md": ["lm_eval", "onnxruntime", "onnxscript", "peft", "sentence_transformers", "trl"],
     "docs/fine_tuning.md": [],
     "docs/generation.md": [],
     "docs/language.md": [],

@@ -57,7 +57,8 @@ class LineScore:
             text = show(word[0]).replace("«", "\\xab").replace("»", "\\xbb")
             shown += f"«{text}»" if costs[word.start() : word.end()].any() else text
         is_cut = stop < length or not self.text.endswith("\n")
-        return "…" * (start > 0) + re.sub("»( ?)«", r"\1", shown) + "…" * is_cut
+        shown = re.sub("(?<=[^« ]) »", "» ", re.sub("»( ?)«", r"\1", shown))
+        return "…" * (start > 0) + shown + "…" * is_cut
 
 
 class LineScorer:

@@ -22,7 +22,6 @@ _LOWEST_TEMPERATURE = 1e-6  # dividing by less would overflow, and could only pi
 # Settings that need more rows than the stream has, or a way back, each with the value that turns it off.
 _NOT_FOR_STREAMS = {
     "num_beams": 1,
-    "num_return_sequences": 1,
     "guidance_scale": 1,
     "token_healing": False,
     "penalty_alpha": 0,
@@ -31,6 +30,7 @@ _NOT_FOR_STREAMS = {
     "force_words_ids": None,
     "prompt_lookup_num_tokens": None,
     "assistant_early_exit": None,
+    "num_return_sequences": 1,
 }
 
 

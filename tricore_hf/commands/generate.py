@@ -2,7 +2,8 @@
 
 import math
 import os
-from collections.abc import Iterable
+
+from tricore_hf.commands.states import StateFiles
 
 _MOST_SAMPLES = 10**7
 
@@ -10,9 +11,13 @@ _MOST_SAMPLES = 10**7
 def run(
     checkpoint: str,
     *,
-    prompt: str,
+    prompt: str | None = None,
     file: str | None = None,
     text_encoding: str | None = None,
+    chat: bool = False,
+    system: str | None = None,
+    load_state: str | None = None,
+    save_state: str | None = None,
     max_new_tokens: int | None = None,
     temperature: float | None = None,
     top_k: int | None = None,
@@ -29,6 +34,11 @@ def run(
         prompt: The text or program to continue. A model that was trained on conversations takes it as a user's message.
         file: A text of any size to read first, or - for standard input. A newline and the prompt follow it.
         text_encoding: That text's encoding, such as cp1252 or utf-16. By default UTF-8.
+        chat: Whether to hold a conversation, in which each line of standard input is a message.
+        system: The system message that starts a conversation.
+        load_state: Go on from this saved state, in place of reading its text again.
+        save_state: Save the state in this file, after the continuation or after each turn. With `file` and no `prompt`,
+            the file is only read. If it is also `load_state`, it need not exist yet.
         max_new_tokens: How many tokens to add.
         temperature: How freely to sample. 0 always takes the likeliest token.
         top_k: Sample only among this many likeliest tokens.
@@ -36,11 +46,11 @@ def run(
         seed: Makes sampling repeatable.
         samples: How many continuations to make, as one batch. A single one is printed as it comes.
         compile: Whether to compile TriCore's step at once, instead of when enough tokens have repaid it. A
-            generation config with more than sampling settings, such as beams or a penalty, runs uncompiled.
+            beam search runs uncompiled.
         device: Where to run, such as cpu or cuda:1. By default a CUDA GPU if there is one, and otherwise the CPU.
     """
     limits = {
-        "max_new_tokens": (max_new_tokens, 1, math.inf),
+        "max_new_tokens": (max_new_tokens, 0, math.inf),
         "temperature": (temperature, 0, math.inf),
         "top_k": (top_k, 0, math.inf),
         "top_p": (top_p, 0, 1),
@@ -55,34 +65,29 @@ def run(
         raise ValueError("--text_encoding goes with --file.")
     if file not in (None, "-") and not (file and os.path.exists(os.path.expanduser(file))):
         raise FileNotFoundError(f"No such file: {file}.")
+    if prompt is None and file is None and load_state is None and not chat:
+        raise ValueError("Give --prompt, --file, --load_state or --chat.")
+    if max_new_tokens == 0 and save_state is None:
+        raise ValueError("--max_new_tokens must be at least 1, or 0 with --save_state.")
+    if (chat or save_state is not None) and (samples or 1) > 1:
+        raise ValueError("--chat and --save_state follow one continuation. Leave out --samples.")
+    if chat and file == "-":
+        raise ValueError("--chat reads the messages from standard input, so --file must name a file.")
 
     import torch
-    from transformers import TextStreamer
 
-    from tricore_hf.continuation import Continuation
-    from tricore_hf.data.examples.encoding import example_format
-    from tricore_hf.data.examples.prompt_pieces import prompt_pieces
+    from tricore_hf.commands.continuing import Continuer, typed_messages
     from tricore_hf.loading import load_model
-    from tricore_hf.prompts import check_length, encode_prompt, reads_programs
 
+    states = StateFiles(load_state, save_state)
     model, tokenizer = load_model(checkpoint, device)
     settings = {"max_new_tokens": max_new_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p}
-    trained_on = example_format(tokenizer)
-    if file is not None and reads_programs(tokenizer):
-        raise ValueError("This model reads programs, and --file is for text. Give the whole program as --prompt.")
-    if file is not None:
-        ids: Iterable[torch.Tensor] = prompt_pieces(tokenizer, prompt, file, text_encoding)
-    else:
-        ids = torch.cat(list(prompt_pieces(tokenizer, prompt)), 1) if trained_on else encode_prompt(tokenizer, prompt)
-    continuation = Continuation(model, ids, samples, **settings)
-    # A document is not printed again, nor is a chat's markup.
-    hides_prompt = file is not None or bool(trained_on.get("is_chat"))
-    check_length(model, continuation.length)
-    shown = {"skip_special_tokens": not reads_programs(tokenizer)}
-    printer = TextStreamer(tokenizer, hides_prompt, **shown) if continuation.can_be_streamed else None
+    continuer = Continuer(model, tokenizer, states, chat, system, compile or None, samples)
     if seed is not None:
         torch.manual_seed(seed)
-    rows = continuation.run(tokenizer, printer, compile or None)
-    if printer is None:
-        rows = [x[continuation.ids.shape[1] :] for x in rows] if hides_prompt else rows
-        print(*tokenizer.batch_decode(rows, **shown), sep="\n---\n")
+    if max_new_tokens == 0 or (prompt is None and file is not None and (chat or save_state is not None)):
+        continuer.read(prompt or "", file, text_encoding)
+    elif prompt is not None or not chat:
+        continuer.answer(prompt or "", file, text_encoding, settings)
+    for message in typed_messages() if chat else ():
+        continuer.answer(message, None, None, settings)

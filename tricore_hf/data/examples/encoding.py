@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from jinja2 import TemplateError
@@ -34,6 +34,16 @@ _ESCAPE = "\ufdd0\ufdd1"  # non-characters, which keep a special token's spellin
 _GROUP_EXAMPLES, _GROUP_LENGTH = 512, 2**20
 _PROBE = Example([Turn("a", False, "user"), Turn("b", True, "assistant")] * 2)
 Part = tuple[str | int, bool]  # text or a special token's id, and whether it must be predicted
+
+
+class Place(NamedTuple):
+    """Where a prompt stands in all that a model reads."""
+
+    is_chat: bool
+    after: Literal["nothing", "text", "message", "reply"] = "nothing"  # "message": the start of this same message
+    end_token: str | None = None  # with which the model ended its reply, and which it has read
+    system: str | None = None
+    asks: bool = True  # or the message stays open
 
 
 def ids_of(encoded: np.ndarray) -> np.ndarray:
@@ -153,16 +163,30 @@ class Encoder:
         if group:
             yield group, self.encode(group)
 
-    def prompt(self, pieces: Iterable[str]) -> Iterator[np.ndarray]:
-        """The tokens that a prompt of any length has in an example. For a chat model it is the user's message."""
-        if not example_format(self.tokenizer).get("is_chat"):
-            yield np.array(self._leading, np.int32)
+    def prompt(self, pieces: Iterable[str], place: Place | None = None) -> Iterator[np.ndarray]:
+        """The tokens that a prompt of any length has in an example. In a chat it is the user's message."""
+        place = place or Place(bool(example_format(self.tokenizer).get("is_chat")))
+        if not place.is_chat:
+            yield np.array(self._leading if place.after == "nothing" else [], np.int32)
             yield from self._streamed(pieces)
             return
         mark = os.urandom(16).hex()
-        for content, _ in self._split(self._render([Turn(mark, False, "user")], True), False):
+        for content, _ in self._split(self._around_message(mark, place), False):
             if isinstance(content, int):
                 yield np.array([content], np.int32)
             else:
                 before, found, after = content.partition(mark)
                 yield from self._streamed(chain([before], pieces if found else (), [after]))
+
+    def _around_message(self, mark: str, place: Place) -> str:
+        """The template's text that is still unread, with `mark` for the message. Earlier turns need not be known."""
+        turns, reply = [] if place.system is None else [Turn(place.system, False, "system")], mark[::-1]
+        if place.after == "reply":
+            turns += [Turn("a", False, "user"), Turn(reply, True, "assistant")]
+        rendered = self._render([*turns, Turn(mark, False, "user")], True)
+        if mark not in rendered or (place.after == "reply" and reply not in rendered):
+            raise ValueError("The tokenizer's chat template leaves out messages, so it cannot go on from a state.")
+        before, _, after = rendered.rpartition(reply)[2].partition(mark)
+        if place.end_token and before.lstrip().startswith(place.end_token):
+            before = before.lstrip().removeprefix(place.end_token)
+        return before * (place.after != "message") + mark + after * place.asks

@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerFast
 
 from tricore_hf.data.corpus.files import COMPRESSIONS, PIECE_LENGTH, in_pieces, naming_errors, open_text, plain_newlines
 from tricore_hf.data.corpus.options import encoding_name
-from tricore_hf.data.examples.encoding import Encoder
+from tricore_hf.data.examples.encoding import Encoder, Place
 
 _TOKENS_PER_PIECE = 2**13
 
@@ -43,7 +43,11 @@ def _ending_in_one_newline(pieces: Iterator[str]) -> Iterator[str]:
 
 
 def prompt_pieces(
-    tokenizer: PreTrainedTokenizerFast, prompt: str, file: str | None = None, encoding: str | None = None
+    tokenizer: PreTrainedTokenizerFast,
+    prompt: str,
+    file: str | None = None,
+    encoding: str | None = None,
+    place: Place | None = None,
 ) -> Iterator[Tensor]:
     """The ids [1, T] of the file's text, one newline and the prompt. `file` is `-` for standard input."""
     text, size = in_pieces(plain_newlines(prompt)), None
@@ -51,11 +55,11 @@ def prompt_pieces(
         text, path = chain(_ending_in_one_newline(_text(file, encoding)), text), Path(file).expanduser()
         if file != "-" and path.is_file() and path.suffix.lower() not in COMPRESSIONS:
             size = path.stat().st_size + len(prompt.encode()) + 1
-    if (first := next(text, None)) is None:
+    if (first := next(text, None)) is None and (place is None or place.after == "nothing"):
         raise ValueError("The prompt is empty. The model needs at least one token to continue from.")
     style = {"desc": "reading", "unit": "B", "unit_scale": True, "delay": 1, "leave": False, "disable": None}
     with tqdm(total=size, **style) as bar:
-        for ids in filter(len, Encoder(tokenizer).prompt(chain([first], text))):
+        for ids in filter(len, Encoder(tokenizer).prompt(chain([first or ""], text), place)):
             for piece in torch.from_numpy(ids).long().split(_TOKENS_PER_PIECE):
                 yield piece[None]
                 if not bar.disable:  # the encoder reads far ahead, so the file's position would mislead

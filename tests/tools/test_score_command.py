@@ -137,7 +137,7 @@ def test_top_ranks_lines_and_no_text_reaches_the_terminal_raw(capsys):
 @pytest.mark.parametrize(
     ("text", "costly", "expected"),
     [
-        ("é disk on fire now\n", [4, 9], "é «disk on» fire now"),
+        ("é disk on fire now\n", [4, 9, 10], "é «disk on» fire now"),
         ("a «b» 日本\n", [10], "a \\xabb\\xbb «日本»"),
         ("cut\n", [3], "cut«\\n»"),
         ("-" * 900 + "x" + "-" * 900 + "\n", [900], "…" + "-" * 200 + "«x»" + "-" * 199 + "…"),
