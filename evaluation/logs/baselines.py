@@ -13,6 +13,7 @@ else:
     from backports import zstd
 
 Cost = Callable[[bytes], float]
+_ORDERS, _DISCOUNTS = (3, 5, 8, 12, 16), (0.6, 0.75, 0.9, 0.95, 0.99)
 
 
 def ngram(order: int, discount: float, lines: list[bytes]) -> Cost:
@@ -63,7 +64,7 @@ def zstandard(is_trained: bool, lines: list[bytes]) -> Cost:
 
 
 CANDIDATES: dict[str, dict[str, Callable[[list[bytes]], Cost]]] = {
-    "n-gram": {f"order {n}, discount {d}": partial(ngram, n, d) for n in (3, 5, 8, 12, 16) for d in (0.6, 0.75, 0.9)},
+    "n-gram": {f"order {n}, discount {d}": partial(ngram, n, d) for n in _ORDERS for d in _DISCOUNTS},
     "compressor": {
         "deflate": deflate,
         "zstd, trained dictionary": partial(zstandard, True),

@@ -91,7 +91,7 @@ def test_bad_requests_are_refused_and_the_server_goes_on(served):
         client.chat.completions.create(model=NAME, messages=messages, extra_body={"nonsense": 1})
     assert "nonsense" in refusal.value.response.text
     with pytest.raises(openai.APIStatusError):
-        complete(client, "")
+        complete(client.with_options(default_headers={"Connection": "close"}), "")  # older servers hang up on it
     assert ask(client, "a") == before
 
 
