@@ -9,5 +9,5 @@ SHIPPED = tuple(sorted(config.parent.name for config in _FOLDER.glob("*/config.j
 def pretrained_path(name: str) -> str:
     """The folder of a shipped checkpoint, for `from_pretrained`."""
     if name not in SHIPPED:
-        raise ValueError(f"There is no shipped checkpoint {name!r}. The package has {', '.join(SHIPPED)}.")
+        raise ValueError(f"There is no shipped checkpoint {name!r}. The package has {', '.join(SHIPPED) or 'none'}.")
     return str(_FOLDER / name)
