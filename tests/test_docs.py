@@ -12,7 +12,7 @@ import pytest
 from transformers import PreTrainedConfig
 
 import tricore_hf
-from tests.train.conftest import TEXT, TINY
+from tests.train.conftest import TEXT
 from tricore_hf.cli import COMMANDS, main
 from tricore_hf.data.tasks.task import HELD_OUT_SAMPLES
 from tricore_hf.train.protocols import TEXT_MODEL
@@ -44,6 +44,7 @@ PAGES = {
 WITHOUT_KERNELS = {"docs/tracks.md", "docs/training.md"}
 USERS_FILES = {
     "book.txt": TEXT,
+    "letters.txt": "".join(f"Dear friend, on day {i} we sailed {i * i} miles.\n" for i in range(90)),
     "other.txt": "A page that no model here has been trained on.\n" * 3,
     "reviews.csv": "stars,body\n" + "".join(f"{i % 5},Review {i}: it does what it says.\n" for i in range(60)),
     "project/main.py": "".join(f"def times_{i}(x):\n    return {i} * x\n" for i in range(200)),
@@ -58,25 +59,13 @@ def commands_in(block):
     return [words for line in block.replace("\\\n", " ").splitlines() if (words := shlex.split(line, comments=True))]
 
 
-@pytest.fixture(scope="module")
-def shipped_folder(tmp_path_factory):
-    """A tiny stand-in for tricore-books."""
-    folder = tmp_path_factory.mktemp("shipped")
-    (folder / "books.txt").write_text(TEXT.upper(), encoding="utf-8")
-    main(["train", f"--text={folder / 'books.txt'}", f"--output_dir={folder / 'tricore-books'}", "--steps=1", *TINY])
-    return folder
-
-
 @pytest.fixture
-def reader(shipped_folder, tmp_path, monkeypatch):
+def reader(tmp_path, monkeypatch):
     """A folder with the files that the manual tells its reader to bring, in which every run is short."""
     monkeypatch.chdir(tmp_path)
     for name, text in USERS_FILES.items():
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).write_text(text, encoding="utf-8")
-    monkeypatch.setattr("tricore_hf.pretrained._FOLDER", shipped_folder)
-    for module in ("pretrained", "loading"):
-        monkeypatch.setattr(f"tricore_hf.{module}.SHIPPED", ("tricore-books",))
     monkeypatch.setattr("tricore_hf.train.loop.steps_within_epochs", lambda *_: 2)
     monkeypatch.setitem(TEXT_MODEL, "num_hidden_layers", 1)
     monkeypatch.setattr("tricore_hf.train.sources.tasks.ROWS_PER_BLOCK", 64)

@@ -43,8 +43,8 @@ class ScheduleOptions:
     """Where training starts, how long it goes on, and what it keeps.
 
     Args:
-        init_from: A model to fine-tune: a run, a TriCore folder, a Hub name or a shipped checkpoint such as
-            tricore-books. It brings its shape and its tokenizer, and defaults that suit fine-tuning.
+        init_from: A model to fine-tune: a run, a TriCore folder, a Hub name or a shipped checkpoint. It brings its
+            shape and its tokenizer, and defaults that suit fine-tuning.
         steps: The number of optimizer steps.
         minutes: Train for this long instead of for a number of steps.
         max_epochs: Take fewer steps, if `steps` would read the text or the examples more often than this.
