@@ -38,7 +38,7 @@ LENGTHS = {
 # GPT-2 has no positions past its training, and Transformers' Gated DeltaNet must hold a whole sample at once.
 _LONGEST = {"gpt2": "1K", "gated_deltanet": "128K", "mamba2": "1M", "tricore": "10M"}
 # Means over qa1 to qa5, in percent, from the figure in Kuratov et al. (2024), arXiv 2406.10149.
-PUBLISHED = {
+PUBLISHED: dict[str, dict[str, float]] = {
     "ARMT, 137M, fine-tuned": {"0K": 99, "16K": 98, "128K": 97, "1M": 93, "10M": 77},
     "Mamba, 130M, fine-tuned": {"0K": 98, "16K": 98, "128K": 93},
     "RMT, 137M, fine-tuned": {"0K": 99, "16K": 86, "128K": 59, "1M": 43, "10M": 34},

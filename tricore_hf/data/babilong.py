@@ -75,7 +75,7 @@ def _renamed(given: Sequence[Question], random: np.random.Generator) -> Iterator
             old: kind[place] for kind in kinds for old, place in zip(kind, random.permutation(len(kind)), strict=True)
         }
         parts = re.split(r"(\w+)", "\n".join([*facts, question, target]))
-        *lines, question, target = "".join(new.get(x, x) for x in parts).split("\n")
+        *lines, question, target = "".join(new.get(x) or x for x in parts).split("\n")
         yield Question(tuple(lines), question, target)
 
 

@@ -23,6 +23,21 @@ def random_modules(device: torch.device) -> dict[str, Any]:
     return {"cpu": torch} | ({} if device.type == "cpu" else {device.type: torch.get_device_module(device)})
 
 
+class _Shelf:
+    """Keeps copies of `count` lists of tensors, none larger than the first, in memory that is allocated at once.
+
+    Small tensors that outlive each piece would otherwise break up the heap, and the process would grow with the row.
+    """
+
+    def __init__(self, count: int) -> None:
+        self.free, self.blocks = count, list[Tensor]()
+
+    def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        self.blocks = self.blocks or [x.new_empty(self.free, *x.shape) for x in tensors]
+        self.free -= 1
+        return [block[self.free, : len(x)].copy_(x) for block, x in zip(self.blocks, tensors, strict=True)]
+
+
 def _cut(batch: Batch, length: int, keeps_rows: bool) -> Iterator[Batch]:
     """A row is left out after its last target, so that short rows cost little beside a long one.
 
@@ -58,17 +73,20 @@ def backward_in_pieces(
         state: What the rows go on from. If there is one, even an empty one, the state after them is returned too.
     """
     pieces, generators = list(_cut(batch, length, state is not None)), random_modules(batch["targets"].device).values()
-    starts, draws, state = [], [], state or ()
+    starts, draws, keep = [], [], _Shelf(len(pieces))
+    state, drawn = state or (), [x.get_rng_state() for x in generators]
     for number, piece in enumerate(pieces, 1):
         starts.append([x[: len(piece["targets"])] for x in state])
-        draws.append([x.get_rng_state() for x in generators])  # so that dropout drops the same units again
+        draws.append(drawn)  # so that dropout drops the same units again
         if number < len(pieces):
             with torch.no_grad():
-                _, state = forward(piece, starts[-1])
+                _, end = forward(piece, starts[-1])
+            kept = keep([*end, *(x.get_rng_state() for x in generators)])
+            state, drawn = kept[: len(end)], kept[len(end) :]
 
     def draw_from(states: list[Tensor]) -> None:
         for generator, saved in zip(generators, states, strict=True):
-            generator.set_rng_state(saved)
+            generator.set_rng_state(saved.clone())  # it would read a view from the start of its storage
 
     losses: list[Tensor] = []
     later: State = ()

@@ -38,7 +38,8 @@ def _defaults(given: Settings) -> Recipe:
     if given.get("track") is not None:
         recipe = Recipe.for_track(given["track"], architecture)
     else:
-        shape, training = TEXT_MODEL, {name: given.get(name) for name in ("text", "examples")}
+        shape = TEXT_MODEL
+        training: Settings = {name: given.get(name) for name in ("text", "examples")}
         if training["examples"] is not None:
             shape, training = RECALL_MODEL, training | RECALL_TRAINING
             if parent is None and given.get("tokenizer") is None:

@@ -118,7 +118,7 @@ def bury(facts: Sequence[str], sentences: Sequence[str], random: np.random.Gener
 
     Each fact is followed by the white space that comes before it, or by `gap`. A newline gives it its own line.
     """
-    parts, done = [], 0
+    parts, done = list[str](), 0
     for fact, place in zip(facts, np.sort(random.integers(len(sentences) + 1, size=len(facts))), strict=True):
         parts += sentences[done:place]
         done, after = place, gap
@@ -138,7 +138,7 @@ class Mixer:
         self.background, self.lookalikes, self.share = background, lookalikes, share if lookalikes else 0.0
 
     def _sentences(self, size: int, random: np.random.Generator) -> list[str]:
-        alike, room = [], self.share * size
+        alike, room = list[str](), self.share * size
         while room > 0:
             choices = self.lookalikes[random.integers(len(self.lookalikes))]
             sentence = choices[random.integers(len(choices))]

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 import numpy as np
 
@@ -66,7 +66,7 @@ class ExampleSplits:
 def example_corpora(options: ExampleOptions, reading: TextOptions) -> tuple[Corpus, Corpus | None]:
     """The examples are found as a text would be, with its options for configs, splits and files."""
     shared = {x.name: getattr(reading, x.name) for x in fields(TextOptions)}
-    return corpora(TextOptions(**shared | {"text": options.examples, "validation_text": options.validation_examples}))
+    return corpora(replace(TextOptions(**shared), text=options.examples, validation_text=options.validation_examples))
 
 
 def _by_hash(examples: Examples, chosen: np.ndarray) -> Split:
