@@ -480,7 +480,7 @@ class TriCoreForSequenceClassification(TriCorePreTrainedModel):
         )
         logits = self.score(backbone.last_hidden_state[:, -1])
         loss = None if labels is None else self.loss_function(labels, logits, self.config)
-        if is_penalised:
+        if is_penalised and loss is not None:
             is_last = (torch.arange(shape[1], device=logits.device) == shape[1] - 1).expand(shape)
             weights = penalty_weights(is_last, unmasked, position_ids)
             loss = loss + self._write_penalty(backbone.gates, weights, shape[0]).to(logits.device)
@@ -545,7 +545,7 @@ class TriCoreForTokenClassification(TriCorePreTrainedModel):
         if labels is not None:
             divisor = count + (count == 0)
             loss = self.loss_function(logits, targets.contiguous(), self.config, num_items_in_batch=divisor)
-        if is_penalised:
+        if is_penalised and loss is not None:
             weights = penalty_weights(targets != IGNORED_LABEL, unmasked, position_ids)
             loss = loss + self._write_penalty(backbone.gates, weights, count).to(logits.device)
         return TokenClassifierOutputWithPast(

@@ -81,6 +81,18 @@ def test_other_columns_numbers_and_conversational_prompts(tmp_path):
     assert [x.text for x in turns if x.is_target] == ["4"]
 
 
+def test_a_dataset_repository_is_read_by_its_config_and_split(tmp_path):
+    pytest.importorskip("datasets")
+    files = "  - split: train\n    path: a.parquet\n  - split: check\n    path: b.parquet\n"
+    (tmp_path / "README.md").write_text(f"---\nconfigs:\n- config_name: sums\n  data_files:\n{files}---\n")
+    save(tmp_path / "a.parquet", list(map(as_chat, echo_rows(5))))
+    save(tmp_path / "b.parquet", list(map(as_chat, ROWS)))
+    reading = TextOptions(text_config="sums", validation_split="check")
+    splits = split_examples(ExampleOptions(examples=str(tmp_path)), reading)
+    assert (len(splits.training), sorted(x.completions[0] for x in splits.held_out)) == (5, ["42", "hé hé"])
+    assert "config sums, split check" in splits.describe()
+
+
 def test_every_row_and_file_is_read_or_counted(tmp_path):
     blank = [{"prompt": "a"}, {"prompt": "a", "completion": None}, {"prompt": " ", "completion": "b"}]
     (folder := tmp_path / "task").mkdir()

@@ -188,6 +188,15 @@ def test_evaluation_agrees_with_greedy_decoding_and_writes_predictions(trained, 
     assert "trained on 1 of these 4 prompts" in printed.err
 
 
+def test_validation_examples_without_the_training_completions_space_score_the_same(tmp_path):
+    rows, scores = echo_rows(30), []
+    training = write_rows(tmp_path / "a.jsonl", rows[:20])
+    for space in ("", " "):
+        other = write_rows(tmp_path / "b.jsonl", [x | {"completion": space + x["completion"][1:]} for x in rows[20:]])
+        scores.append(small_training(training, validation_examples=str(other)).evaluate(final=True))
+    assert scores[0] == scores[1]
+
+
 @pytest.mark.parametrize("architecture", ["tricore", "gpt2", "mamba2", "gated_deltanet"])
 def test_a_long_example_scores_as_it_does_in_one_call(architecture, rows, monkeypatch):
     training = small_training(rows, {"architecture": architecture})

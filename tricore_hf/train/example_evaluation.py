@@ -1,7 +1,7 @@
 """Scores any causal model on examples of any length, and writes what it answers."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
@@ -31,19 +31,6 @@ from tricore_hf.train.scoring import predict
 from tricore_hf.train.sources.base import Batch, Metrics
 from tricore_hf.train.sources.exact_match import completion_spans, score_examples
 from tricore_hf.train.sources.examples import ExampleSource
-
-
-def _as_in_training(examples: Iterable[Example], tokenizer: PreTrainedTokenizerFast) -> Iterator[Example]:
-    """If every training completion began with the same space, or with none, these are made to as well."""
-    known = example_format(tokenizer)
-    lead = known.get("lead")
-    for example in examples:
-        turns = [
-            x._replace(text=lead + x.text.lstrip()) if x.is_target and lead is not None else x for x in example.turns
-        ]
-        if known.get("is_chat") and not example.is_chat:
-            turns = [turns[0]._replace(role="user"), turns[1]._replace(role="assistant")]
-        yield example._replace(turns=turns)
 
 
 def _answer(model: PreTrainedModel, tokenizer: PreTrainedTokenizerFast, encoded: np.ndarray, span: slice) -> str:
@@ -80,7 +67,7 @@ def score_model(
             predictions.write(json.dumps(row, ensure_ascii=False) + "\n")
 
     with tqdm(desc="scoring", total=count, unit=" examples", delay=3, leave=False, disable=None) as bar:
-        return score_examples(predict_if_fits, Encoder(tokenizer), _as_in_training(examples, tokenizer), on_scored)
+        return score_examples(predict_if_fits, Encoder(tokenizer), examples, on_scored)
 
 
 def _read(corpus: Corpus, columns: Columns, recipe: Recipe | None) -> Examples:

@@ -25,7 +25,8 @@ _DECAY_LOGITS = (0.0, 1.0, 2.5, 4.5)  # memories that last about 2, 4, 13 and 90
 
 
 def _tricore_config(recipe: ModelRecipe, **vocabulary: Any) -> PreTrainedConfig:
-    settings = {x.name: getattr(recipe, x.name) for x in fields(TriCoreSettings)} | {"head_dim": recipe.head_size}
+    settings = {x.name: getattr(recipe, x.name) for x in fields(TriCoreSettings)}
+    settings["head_dim"] = recipe.head_size
     if recipe.fast_decay_init is None:
         places = np.linspace(1, 0, recipe.num_heads)[::-1]  # a single head gets the longest memory
         settings["fast_decay_init"] = np.interp(places, np.linspace(0, 1, 4), _DECAY_LOGITS).round(3).tolist()

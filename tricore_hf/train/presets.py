@@ -69,7 +69,8 @@ def make_recipe(stored: Recipe | None = None, **given: Any) -> Recipe:
     if "steps" in given:
         given.setdefault("minutes", None)
     # What differs from the stored run is refused by `train`, which names it.
-    return replace(stored, **given | {"model": replace(stored.model, **given.get("model", {}))})
+    given["model"] = replace(stored.model, **given.get("model", {}))
+    return replace(stored, **given)
 
 
 def load_recipe(name: str | Path, **changes: Any) -> Recipe:

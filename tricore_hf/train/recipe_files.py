@@ -29,9 +29,11 @@ def add_options(parser: ArgumentParser) -> None:
     """The everyday options come first, and then the rest by group."""
     parser.add_argument("--output_dir", type=str, help="The folder for the model and its run record.")
     for group in _GROUPS:
-        parser.add_class_arguments(group, skip={x.name for x in fields(group)} - _EVERYDAY, as_group=False)
+        parser.add_class_arguments(
+            group, skip={x.name for x in fields(group) if x.name not in _EVERYDAY}, as_group=False
+        )
     for group in _GROUPS:
-        parser.add_class_arguments(group, skip=_EVERYDAY | {"output_dir"})
+        parser.add_class_arguments(group, skip={*_EVERYDAY, "output_dir"})
     parser.add_class_arguments(ModelRecipe, "model", default=TEXT_MODEL)
 
 

@@ -140,8 +140,8 @@ class Mixer:
     def _sentences(self, size: int, random: np.random.Generator) -> list[str]:
         alike, room = list[str](), self.share * size
         while room > 0:
-            choices = self.lookalikes[random.integers(len(self.lookalikes))]
-            sentence = choices[random.integers(len(choices))]
+            choices = self.lookalikes[int(random.integers(len(self.lookalikes)))]
+            sentence = choices[int(random.integers(len(choices)))]
             if (room := room - len(sentence)) > -len(sentence) / 2 and len(sentence) <= size:
                 alike.append(sentence)
                 size -= len(sentence)

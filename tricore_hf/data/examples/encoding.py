@@ -55,6 +55,19 @@ def example_format(tokenizer: PreTrainedTokenizerFast) -> dict[str, Any]:
     return dict(tokenizer.init_kwargs.get(_FORMAT_KEY) or {})
 
 
+def as_in_training(examples: Iterable[Example], tokenizer: PreTrainedTokenizerFast) -> Iterator[Example]:
+    """If every training completion began with the same space, or with none, these are made to as well."""
+    known = example_format(tokenizer)
+    lead = known.get("lead")
+    for example in examples:
+        turns = [
+            x._replace(text=lead + x.text.lstrip()) if x.is_target and lead is not None else x for x in example.turns
+        ]
+        if known.get("is_chat") and not example.is_chat:
+            turns = [turns[0]._replace(role="user"), turns[1]._replace(role="assistant")]
+        yield example._replace(turns=turns)
+
+
 def prepare_tokenizer(tokenizer: PreTrainedTokenizerFast, is_chat: bool, lead: str | None) -> None:
     """Note the examples' format, and give the tokenizer a chat template unless it has one that can be trained on."""
     tokenizer.init_kwargs[_FORMAT_KEY] = {"is_chat": is_chat, "lead": lead}

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import numpy as np
 import torch
 
-from tricore_hf.data.examples.encoding import Encoder, ids_of
+from tricore_hf.data.examples.encoding import Encoder, as_in_training, ids_of
 from tricore_hf.data.examples.rows import Example
 from tricore_hf.loss_tricore import IGNORED_LABEL
 from tricore_hf.train.sources.base import Batch, Metrics, Predict
@@ -45,7 +45,7 @@ def score_examples(
     before. So one pass decides it, and nothing is generated.
     """
     answers, matched, nats, count = Counter[int](), 0, 0.0, 0
-    for group, encoded in encoder.in_groups(examples):
+    for group, encoded in encoder.in_groups(as_in_training(examples, encoder.tokenizer)):
         verdicts: dict[int, list[bool]] = {}
         for places, batch in _batches(encoded):
             losses, likeliest = predict(batch)
