@@ -24,6 +24,8 @@ from tricore_hf.inputs_tricore import (
 from tricore_hf.modeling_tricore import TriCoreForCausalLM
 from tricore_hf.sampling import Sampler, stream_settings
 
+_LOGITS_AT_ONCE = 2**17  # on a CPU, so that the softmax's output stays in the processor's cache
+
 
 class TriCoreStream:
     """Runs a model over input of any length with constant memory.
@@ -218,4 +220,10 @@ class TriCoreStream:
 
 
 def _log_probabilities(logits: Tensor, ids: Tensor, dtype: torch.dtype) -> Tensor:
-    return functional.log_softmax(logits, -1, dtype=dtype).gather(-1, ids.to(logits.device).long()[..., None])[..., 0]
+    rows = max(1, _LOGITS_AT_ONCE // logits.shape[-1]) if logits.is_cpu else ids.numel()
+    blocks = zip(
+        logits.flatten(0, -2).split(rows), ids.to(logits.device).reshape(-1, 1).long().split(rows), strict=True
+    )
+    return torch.cat([functional.log_softmax(x, -1, dtype=dtype).gather(1, chosen) for x, chosen in blocks]).view(
+        ids.shape
+    )

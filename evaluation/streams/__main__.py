@@ -19,7 +19,7 @@ def main(output_dir: Path = Path("runs/streams"), parts: list[str] | None = None
     """
     known = {
         "memory": partial(scoring.memory, 0.01 if smoke else 100),
-        "speed": partial(scoring.speed, *((100, 0.0) if smoke else (2**16, 3.0))),
+        "speed": partial(scoring.speed, *((100, 0.0) if smoke else (2**14, 2.0))),
         "agreement": partial(crowd.agreement, *((4, 100) if smoke else (1000, 1000))),
         "throughput": partial(crowd.throughput, *((4, 8, 0.0) if smoke else (1000, 4096, 3.0))),
     }

@@ -14,6 +14,7 @@ from evaluation.timing import Call, time_together
 from tricore_hf import TriCoreConfig, TriCoreForCausalLM, TriCoreStream
 from tricore_hf.data.corpus.lines import read_lines
 from tricore_hf.data.tokenizers import byte_tokenizer
+from tricore_hf.inputs_tricore import pieces
 from tricore_hf.line_scores import LineScorer, MostUnexpected
 from tricore_hf.train.models import build_config
 from tricore_hf.train.presets import load_recipe
@@ -69,6 +70,12 @@ def memory(megabytes: float) -> list[Row]:
     return rows
 
 
+@torch.no_grad()
+def _all_logits(stream: TriCoreStream, ids: torch.Tensor) -> None:
+    for span in pieces(1, ids.shape[1], CPU):
+        stream.model(ids[:, span], past_key_values=stream.cache)
+
+
 def speed(tokens: int, budget: float) -> list[Row]:
     rows = []
     with tempfile.TemporaryDirectory() as folder:
@@ -78,6 +85,7 @@ def speed(tokens: int, budget: float) -> list[Row]:
             torch.manual_seed(0)
             stream = TriCoreStream(build())
             calls: dict[str, Call] = {"feed": partial(stream.feed, ids), "score": partial(stream.score, ids)}
+            calls["logits"] = partial(_all_logits, stream, ids)
             if stream.model.config.vocab_size == len(tokenizer := byte_tokenizer()):
                 calls["lines"] = partial(_score_file, LineScorer(stream, tokenizer), path)
             seconds = time_together(calls, CPU, budget, warm_up=1)
