@@ -57,7 +57,7 @@ class Run:
             reports = [(0, 0), *((x["step"], x["tokens"]) for x in self.record["history"])]
             return np.interp(range(steps + 1), *zip(*reports, strict=True)).astype(int).tolist()
         source = TaskSource(recipe)
-        lengths = {task: task.length for task in source.stages}  # a curriculum's differ
+        lengths = {task: task.sample_length for task in source.stages}  # a curriculum's differ
         return [0, *itertools.accumulate(recipe.batch_size * lengths[source.task_at(i)] for i in range(steps))]
 
 

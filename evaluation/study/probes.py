@@ -56,7 +56,8 @@ def recall_by_length(model: TriCoreForCausalLM, task: Mutation, lengths: tuple[i
     one_cycle = replace(task, nops=task.variables)
     samples = one_cycle.sample(RECALL_PROGRAMS, stream_seed(0, "recall"))
     sizes = [_WORDS * one_cycle.nops, _WORDS * task.queries]
-    facts, cycle, queries = samples["input_ids"].to(model.device).split([one_cycle.length - sum(sizes), *sizes], 1)
+    ids = samples["input_ids"].to(model.device)
+    facts, cycle, queries = ids.split([one_cycle.sample_length - sum(sizes), *sizes], 1)
     stream, idle_fed, rows = TriCoreStream(model), 0, []
     stream.feed(facts)
     for length in lengths:

@@ -21,6 +21,7 @@ from tricore_hf.train.presets import load_recipe, options_of
 from tricore_hf.train.recipe import Recipe
 from tricore_hf.train.recipe_files import SHIPPED_RECIPES
 from tricore_hf.train.record import read_record
+from tricore_hf.train.sources.tasks import longest_row
 
 PARITY = """
 from dataclasses import dataclass
@@ -200,6 +201,41 @@ def test_a_users_task_that_was_edited_is_other_data(tricore, tmp_path, monkeypat
         train(edited, "first")
     train(edited, "second")
     assert "NOT COMPARABLE" in tricore("compare", "first", "second")
+
+
+@pytest.fixture
+def users_task(tmp_path, monkeypatch):
+    """Makes the recipe of the parity task, with one piece of its code replaced."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delitem(sys.modules, "parity", raising=False)
+
+    def recipe(old, new):
+        (tmp_path / "parity.py").write_text(PARITY.replace(old, new))
+        return Recipe.for_track("parity:Parity")
+
+    return recipe
+
+
+def test_a_parameter_named_length_is_not_taken_for_the_samples_length(users_task):
+    recipe = users_task("bits: int = 3", "bits: int = 3\n    length: int = 1")
+    assert longest_row(recipe) == 3
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("bits", "sample", "Task uses the name sample"),
+        ('"targets"', '"labels"', "tensors input_ids and targets"),
+        ("% 2", "% 2.0", "int64"),
+        ("ids.cumsum(1)", "ids.sum(1)", r"gave \[64, 3\] and \[64\]"),
+        ("ids.cumsum(1) % 2", "ids.masked_fill(ids == 0, -100)", "same number of targets"),
+        ("ids.cumsum(1) % 2", "ids * 0 - 100", "at least one"),
+        (" % 2", "", "generates the id 2"),
+    ],
+)
+def test_a_mistake_in_a_users_task_is_named_before_training(users_task, old, new, message):
+    with pytest.raises(ValueError, match=message):
+        users_task(old, new).tasks()
 
 
 def test_a_task_is_never_imported_from_a_runs_own_folder(tmp_path, monkeypatch):

@@ -76,12 +76,13 @@ def answers_of(samples: Samples) -> Tensor:
 
 @dataclass(frozen=True)
 class Task(ABC):
-    """A generator of programs with queries. Its fields are its parameters."""
+    """A generator of samples. Its fields are its parameters."""
 
     next_token_weight: ClassVar[float] = 0.0  # of the next-token loss on every position, beside the answers' loss
 
     def __post_init__(self) -> None:
         for parameter in fields(self):
+            self.require(not hasattr(Task, parameter.name), f"Task uses the name {parameter.name}, so choose another")
             value = getattr(self, parameter.name)
             rule = f"{parameter.name} must be a whole number from 0 to {_LARGEST_PARAMETER:,}"
             self.require(type(value) is int and 0 <= value <= _LARGEST_PARAMETER, rule)
@@ -95,7 +96,7 @@ class Task(ABC):
         return self.generate(Draws(count, seed, device))
 
     @property
-    def length(self) -> int:
+    def sample_length(self) -> int:
         return self.sample(1, 0)["input_ids"].shape[1]
 
     def held_out(self, split: str, count: int | None = None) -> Samples:

@@ -19,7 +19,7 @@ SAMPLES_PER_SHAPE = 256
 def longest_row(recipe: Recipe) -> int:
     """In training or scoring."""
     *stages, task = recipe.tasks()
-    return max(x.length for x in (*stages, task, task.stretched() or task, *task.scored_shapes().values()))
+    return max(x.sample_length for x in (*stages, task, task.stretched() or task, *task.scored_shapes().values()))
 
 
 class TaskSource(Source):
@@ -29,7 +29,7 @@ class TaskSource(Source):
         self.recipe, self.stages = recipe, recipe.tasks()
         self.task = self.stages[-1]
         self.tokenizer = task_tokenizer(self.task)
-        self.row_length, self.longest_row = max(x.length for x in self.stages), longest_row(recipe)
+        self.row_length, self.longest_row = max(x.sample_length for x in self.stages), longest_row(recipe)
         self.generation_defaults = {"max_new_tokens": 1}
         self.next_token_weight = self.task.next_token_weight
         self._block: Batch = {}
