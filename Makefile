@@ -26,7 +26,7 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
-# What needs a GPU, most important first. Each part is stopped after nine minutes, and a study goes on when run again.
+# What needs a GPU, most important first. Each command is stopped after nine minutes, and a study goes on when run again.
 # `make gpu GPU_PYTHON=python3` uses an environment that you have set up. The studies read BOOKS and BOOKS_VALID.
 GPU_PYTHON ?= $(BIN)/python
 ON_GPU := timeout 540 $(GPU_PYTHON) -m

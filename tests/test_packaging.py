@@ -54,6 +54,7 @@ def test_the_installed_wheel_trains_and_generates(tmp_path):
     commands = [
         "tricore train --track infix --steps 3 --model.hidden_size 16 --evaluations 0 --output_dir track",
         "tricore generate track --prompt 'LET a1 = v2 ; RET a1 ='",
+        f"tricore train --config text_cpu_gpt2 --text text.txt --steps 1 {' '.join(TINY)} --output_dir shipped",
         f"tricore train --text text.txt --steps 3 {' '.join(TINY)} --output_dir text",
         "tricore generate text --prompt 'Line 1' --max_new_tokens 3",
     ]

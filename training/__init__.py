@@ -1,1 +1,1 @@
-"""Scripts that train: the launcher for accelerate, the demo and the shipped checkpoints."""
+"""Scripts that train: the launcher for accelerate, the demo, pretraining on books, and BABILong's data."""

@@ -10,16 +10,16 @@ from tricore_hf import __version__
 from tricore_hf.commands.parser import Parser, errors_as_messages, run_command
 
 COMMANDS = {
-    "train": "train a model on a track or on text",
+    "train": "train a model on text, on examples or on a generated task",
     "generate": "continue a prompt",
     "score": "find the unexpected lines in a log or any text",
     "serve": "serve a model with OpenAI's API",
-    "evaluate": "score a trained run",
+    "evaluate": "score a model on held-out data, a text or examples",
     "compare": "set runs side by side",
     "inspect": "draw a model's gates on one input",
     "export": "export a model to ONNX",
-    "data": "export the tracks as a Parquet dataset",
-    "push": "publish a trained run on the Hub",
+    "data": "export the generated tasks as a Parquet dataset",
+    "push": "publish a model or that dataset on the Hub",
 }
 
 

@@ -12,7 +12,7 @@ from .settings_tricore import TriCoreSettings
 
 FORMAT_VERSION = 3
 ROLE_FIELDS = ("no_write_token_ids", "hold_trace_token_ids", "reset_trace_token_ids")
-# The three settings in which bedrock-tricore differs from the defaults below.
+# bedrock-tricore's settings. Its decay is the config's default too, but not that of a track's recipe.
 REFERENCE_SETTINGS: dict[str, Any] = {"role_penalty": 8.0, "fast_decay_init": 4.5, "zero_init_offsets": False}
 
 _AUTO_MAP = {

@@ -11,7 +11,7 @@ from tricore_hf.devices import pick_device
 from tricore_hf.loading import load_model
 from tricore_hf.train.evaluation import evaluate_model
 
-MODELS = ("tricore-books", "distilbert/distilgpt2", "openai-community/gpt2")
+MODELS = ("runs/books/tricore-books", "distilbert/distilgpt2", "openai-community/gpt2")
 RECORDS_NAME = "books_scores.jsonl"
 # The larger models get a sample, which keeps them to minutes on a CPU.
 OPENING_CHARACTERS, PAIRS_PER_PARADIGM, CONTEXT = 100_000, 100, 1024
@@ -44,7 +44,7 @@ def main(clone: Path, blimp: Path, output_dir: Path = Path("runs/books"), models
         clone: A clone of https://github.com/mlschmitt/classic-books-markdown.
         blimp: A clone of https://github.com/alexwarstadt/blimp.
         output_dir: The folder for the works and the records.
-        models: Which models to score.
+        models: Which models to score. By default the one that `python -m training.books` saves, and two GPT-2s.
     """
     arrange(clone, output_dir / "text")
     test, openings, path = output_dir / "text" / "test", output_dir / "text" / "openings", output_dir / RECORDS_NAME

@@ -32,7 +32,7 @@ def run(
     """Score any causal model on a text or on examples, or a run on its held-out data.
 
     Args:
-        checkpoint: A run, any Transformers folder, a Hub name or a shipped checkpoint.
+        checkpoint: A run, any Transformers folder or a Hub repository.
         text: A file, a folder or a Hub dataset to score in full, in place of a run's held-out text.
         examples: Rows of `prompt` and `completion`, or of `messages`, to score by exact match. They may be of any
             length, and the options for a text's config, split, files and encoding apply to them too.

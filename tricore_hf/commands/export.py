@@ -7,7 +7,7 @@ def run(checkpoint: str, *, output: str = "model.onnx", overwrite: bool = False)
     """Export a graph that reads a prompt or a single token, with each layer's state as inputs and outputs.
 
     Args:
-        checkpoint: A run, any TriCore folder, a shipped checkpoint or a Hub repository.
+        checkpoint: A run, any TriCore folder or a Hub repository.
         output: The file to write. The weights of a very large model go beside it, in a file that ends in .data.
         overwrite: Whether to replace a file that is not this command's own earlier output.
     """

@@ -16,7 +16,7 @@ def run(folder: str, repo_id: str, *, public: bool = False, baseline: Sequence[s
     """Publish a model's weights, config, tokenizer, code and card, or the tracks that `tricore data` exported.
 
     Args:
-        folder: A finished run, any Transformers folder, a shipped checkpoint, or an export of the tracks.
+        folder: A finished run, any Transformers folder, or an export of the tracks.
         repo_id: The repository, as `user/name`.
         public: Whether a new repository is public instead of private. An existing public one needs this too.
     """

@@ -1,1 +1,1 @@
-"""Synthetic tracks, text and tokenizers."""
+"""Synthetic tracks, text, examples and tokenizers."""

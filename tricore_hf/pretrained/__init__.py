@@ -1,4 +1,4 @@
-"""The checkpoints that come with the package."""
+"""Finds the checkpoints that come with the package: any that are saved in subfolders of this one."""
 
 from pathlib import Path
 

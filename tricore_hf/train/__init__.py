@@ -1,1 +1,1 @@
-"""One training loop, for TriCore and its baselines, on tracks and on text."""
+"""One training loop, for TriCore and its baselines, on tracks, text and examples."""

@@ -113,7 +113,7 @@ def evaluate_model(
     """A model's scores: on text, its loss, perplexity, bits per byte and accuracy.
 
     Args:
-        name: A run, any Transformers folder, a Hub name or a shipped checkpoint.
+        name: A run, any Transformers folder or a Hub repository.
         text: What to score. By default the run's held-out data.
         context: Tokens in each window. By default a run's own, and otherwise 1,024 or the model's limit if lower.
         max_tokens: Score only this many tokens from the start of the text.

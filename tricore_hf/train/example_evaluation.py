@@ -102,7 +102,7 @@ def evaluate_examples(
     """A model's exact match, the share of the commonest answer, and the loss of the completions.
 
     Args:
-        name: A run, any Transformers folder, a Hub name or a shipped checkpoint.
+        name: A run, any Transformers folder or a Hub repository.
         examples: What to score. By default the run's held-out examples.
         columns: The columns to read. By default those of training, or else the usual ones.
         output: A JSON Lines file for the predictions.

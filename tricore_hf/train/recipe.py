@@ -43,8 +43,8 @@ class ScheduleOptions:
     """Where training starts, how long it goes on, and what it keeps.
 
     Args:
-        init_from: A model to fine-tune: a run, a TriCore folder, a Hub name or a shipped checkpoint. It brings its
-            shape and its tokenizer, and defaults that suit fine-tuning.
+        init_from: A model to fine-tune: a run, a TriCore folder or a Hub repository. It brings its shape and its
+            tokenizer, and defaults that suit fine-tuning.
         steps: The number of optimizer steps.
         minutes: Train for this long instead of for a number of steps.
         max_epochs: Take fewer steps, if `steps` would read the text or the examples more often than this.
@@ -123,8 +123,8 @@ class SpeedOptions:
 # The options that may name a file or a folder.
 LOCATIONS: tuple[str, ...] = ("text", "validation_text", "examples", "validation_examples", "background", "dataset")
 LOCATIONS += ("tokenizer", "init_from")
-# The data may have moved, and is recognised by its content. The parent's weights are in the checkpoint.
 _LIMITS_OF_TEXT = {"text_max_tokens", "validation_fraction", "validation_max_tokens"}
+# The data and the parent may have moved, and are recognised by their content.
 _FREE_ON_RESUME = {x.name for x in fields(TextOptions) + fields(SpeedOptions)} - _LIMITS_OF_TEXT
 _FREE_ON_RESUME |= {*LOCATIONS, "prompt_column", "completion_column", "messages_column"}
 

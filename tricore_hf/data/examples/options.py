@@ -20,7 +20,7 @@ class Columns(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class ExampleOptions:
-    """Your own task. With examples, the defaults of all options are those for recall instead of those shown.
+    """Your own examples. With them, the defaults of all options are those for recall instead of those shown.
 
     Args:
         examples: Rows of `prompt` and `completion`, or of `messages`: a table, a folder or a Hub dataset. The options
