@@ -34,7 +34,11 @@ def test_kernels_follow_the_torch_backends_loss(backend, monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("architecture", ["tricore", "gpt2"])
-@pytest.mark.parametrize("change", [{}, {"compile": True}, {"mixed_precision": "bf16"}, {"optimizer": "muon"}], ids=str)
+@pytest.mark.parametrize(
+    "change",
+    [{}, {"compile": True}, {"mixed_precision": "bf16"}, {"optimizer": "muon"}, {"curriculum": [{"nops": 2}]}],
+    ids=str,
+)
 def test_a_cuda_graph_follows_the_plain_loss(architecture, change):
     recipe = SMALL.changed({"architecture": architecture}, steps=20, **change)
     assert Training(recipe).stepper.graphed
