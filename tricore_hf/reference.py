@@ -89,18 +89,18 @@ def from_reference(lm: Any, samples: Iterable[Sequence[int] | Tensor] | None = N
     if lm.autonomous_syntax and not rows:
         raise ValueError("This model uses autonomous_syntax. Pass `samples`, sequences to discover its roles from.")
     block, embedding = lm.layers[0], lm.embedding.weight
-    config = TriCoreConfig(
-        vocab_size=len(embedding),
-        hidden_size=block.d_model,
-        num_hidden_layers=len(lm.layers),
-        num_heads=block.n_heads,
-        head_dim=block.d_head,
-        max_loops=block.max_loops,
+    settings: dict[str, Any] = {
+        "vocab_size": len(embedding),
+        "hidden_size": block.d_model,
+        "num_hidden_layers": len(lm.layers),
+        "num_heads": block.n_heads,
+        "head_dim": block.d_head,
+        "max_loops": block.max_loops,
         **{flag: bool(getattr(lm, flag)) for flag in _FLAGS},
         **(discover_roles(rows) if lm.autonomous_syntax else _declared_roles(lm)),
         **REFERENCE_SETTINGS,
-    )
-    model = TriCoreForCausalLM(config).to(embedding.device, embedding.dtype)
+    }
+    model = TriCoreForCausalLM(TriCoreConfig(**settings)).to(embedding.device, embedding.dtype)
     model.load_state_dict(convert_tensors(lm.state_dict(), len(lm.layers)))
     _check_same_logits(model, lm, rows)
     return model.train(lm.training)
