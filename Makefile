@@ -6,10 +6,12 @@ OLD_NUMBA := .venv/numba-0.61
 PINNED_VERSION := $(shell sed -n "s/^transformers==//p" constraints.txt)
 COMMON_TESTS := $(addprefix .venv/sources/transformers-,5.17.0 $(PINNED_VERSION))
 
+GPU_PARTS := gpu-tests gpu-speed gpu-recall gpu-text gpu-large gpu-decoding gpu-books gpu-shakespeare
+
 PYTEST := -m pytest -q -n 2 --dist loadfile
 FACING_TRANSFORMERS := tests/model tests/ecosystem tests/hub tests/test_formats.py tests/test_docs.py tests/train/test_commands.py tests/train/test_peers.py
 
-.PHONY: demo test lint gpu gpu-present gpu-tests gpu-speed gpu-recall gpu-text gpu-language
+.PHONY: demo test lint gpu gpu-present $(GPU_PARTS)
 
 demo: .venv/installed
 	$(BIN)/python training/demo.py
@@ -26,26 +28,30 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
-# What needs a GPU, most important first. Each command is stopped after nine minutes, and a study goes on when run again.
+# What needs a GPU, most important first. Each part is stopped after nine minutes, and a study goes on when run again.
 # `make gpu GPU_PYTHON=python3` uses an environment that you have set up. The studies read BOOKS and BOOKS_VALID.
 GPU_PYTHON ?= $(BIN)/python
 ON_GPU := timeout 540 $(GPU_PYTHON) -m
 RECORDS := --output_dir evaluation/results
 
 gpu:
-	$(MAKE) --keep-going gpu-tests gpu-speed gpu-recall gpu-text gpu-language
+	$(MAKE) --keep-going $(GPU_PARTS)
 
-gpu-tests gpu-speed gpu-recall gpu-text gpu-language: gpu-present
+$(GPU_PARTS): gpu-present
 
 gpu-present: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),.venv/installed-dev)
 	@$(GPU_PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no CUDA device here.')"
 
 gpu-tests:
 	$(ON_GPU) pytest -q -n 4 tests/kernels tests/model tests/train -k "(triton or cuda or gpu) and not past_two"
+
+gpu-large:
 	$(ON_GPU) pytest -q tests/kernels -k past_two
 
 gpu-speed:
 	TRICORE_BACKEND=triton $(ON_GPU) evaluation.benchmark --only "text block"
+
+gpu-decoding:
 	TRICORE_BACKEND=triton $(ON_GPU) evaluation.benchmark --only "mutation track$$|Stream|generate:|prefill"
 
 gpu-recall:
@@ -54,8 +60,10 @@ gpu-recall:
 gpu-text:
 	$(if $(BOOKS),$(ON_GPU) evaluation.time_to_loss "$(BOOKS)" "$(BOOKS_VALID)" --jobs 6 $(RECORDS),@echo "Skipped $@: set BOOKS and BOOKS_VALID.")
 
-gpu-language:
+gpu-books:
 	$(if $(BOOKS),$(ON_GPU) evaluation.language books "$(BOOKS)" --validation_text "$(BOOKS_VALID)" --jobs 4 $(RECORDS),@echo "Skipped $@: set BOOKS and BOOKS_VALID.")
+
+gpu-shakespeare:
 	$(if $(SHAKESPEARE),$(ON_GPU) evaluation.language nanogpt_gpu "$(SHAKESPEARE)" --jobs 4 $(RECORDS),@echo "Skipped nanoGPT's GPU setting: set SHAKESPEARE.")
 
 $(BIN)/python:
