@@ -1,5 +1,6 @@
 """Starts Transformers' own server, which looks a model's class up in the `transformers` module, with TriCore there."""
 
+import gc
 import ipaddress
 import os
 import signal
@@ -64,6 +65,7 @@ def serve(checkpoint: str, host: str, port: int, device: str | None, say: Callab
             model.save_pretrained(name)
             tokenizer.save_pretrained(name)
         del model
+        stack.callback(gc.unfreeze)  # the server freezes all objects, which libraries would report as leaks at exit
         address = f"[{host}]" if ":" in host else host
         say(f'Serving the model "{name}" at http://{address}:{port}/v1. Ctrl-C stops it.')
         if not tokenizer.chat_template:

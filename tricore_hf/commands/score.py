@@ -2,6 +2,7 @@
 
 import json
 import mmap
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -48,7 +49,7 @@ def run(
         top: At the end, print this many of the most unexpected lines, with their unexpected parts marked.
         load_state: Go on from this saved state.
         save_state: Keep the state in this file: every ten seconds, at the end and when stopped. If it is also
-            `load_state`, it need not exist yet, and once it does, `output` is appended to.
+            `load_state`, it need not exist yet, and earlier scores in `output` are added to.
         text_encoding: The text's encoding, such as cp1252 or utf-16. By default UTF-8.
         overwrite: Whether to replace an `output` that is not this command's own earlier one.
         device: Where to run, such as cpu or cuda:1. By default a CUDA GPU if there is one, and otherwise the CPU.
@@ -70,7 +71,7 @@ def run(
     from tricore_hf.loading import load_model
 
     states = StateFiles(load_state, save_state)
-    with _output(output, overwrite, states.is_one_file and states.source is not None) as open_output:
+    with _output(output, overwrite, states.is_one_file) as open_output:
         model, tokenizer = load_model(checkpoint, device)
         stream = states.open(model)
         scorer = LineScorer(stream, tokenizer, stream.notes.get("lines", 0) if source is None else 0)
@@ -134,8 +135,12 @@ def _holds_scores(path: Path) -> bool:
 def _drop_unfinished_line(path: Path) -> None:
     with path.open("rb+") as file:
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-            end = content.rfind(b"\n") + 1
-        file.truncate(end)
+            end, is_whole = content.rfind(b"\n") + 1, content[-1:] == b"}"
+        if is_whole:
+            file.seek(0, os.SEEK_END)
+            file.write(b"\n")
+        else:
+            file.truncate(end)
 
 
 def _print_ranking(lines: list["LineScore"]) -> None:
