@@ -54,8 +54,8 @@ def stream_settings(model: PreTrainedModel, base: GenerationConfig | None, chang
         if name not in vars(config):
             raise ValueError(f"{name} is not a field of GenerationConfig.")
         setattr(config, name, value)
-    if name := unstreamable_setting(config):
-        raise ValueError(f"A stream cannot generate with {name}={getattr(config, name)}. Use model.generate.")
+    if refused := unstreamable_setting(config):
+        raise ValueError(f"A stream cannot generate with {refused}={getattr(config, refused)}. Use model.generate.")
     if config.max_new_tokens is None:
         raise ValueError("Give max_new_tokens. A stream takes no max_length, because it may have read any amount.")
     temperature = 1.0 if config.temperature is None else float(config.temperature)

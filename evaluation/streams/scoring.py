@@ -3,6 +3,7 @@
 import json
 import random
 import tempfile
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -32,7 +33,7 @@ def _text_model(vocab_size: int) -> TriCoreForCausalLM:
     ).eval()
 
 
-MODELS = {
+MODELS: dict[str, Callable[[], TriCoreForCausalLM]] = {
     "one layer of width 32, bytes": _tiny,
     "`text_cpu`, bytes": partial(_text_model, 257),
     "`text_cpu`, 8,192 ids": partial(_text_model, 8192),
