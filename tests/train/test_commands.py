@@ -192,7 +192,8 @@ def test_impossible_recipes_name_the_cause(tricore, tmp_path, options, cause):
 
 @pytest.mark.parametrize("path", RECIPES, ids=lambda path: path.name)
 def test_shipped_recipes_parse(path):
-    assert parsed("--config", path, *["--text=book.txt"] * path.name.startswith("text_")).steps > 0
+    needs = {"text": ["--text=book.txt"], "books": ["--text=book.txt"], "babilong": ["--examples=a", "--background=b"]}
+    assert parsed("--config", path, *needs.get(path.stem.partition("_")[0], [])).steps > 0
 
 
 @pytest.mark.parametrize("precision", ["bf16", pytest.param("fp16", marks=pytest.mark.gpu)])
