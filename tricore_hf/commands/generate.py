@@ -11,11 +11,11 @@ _MOST_SAMPLES = 10**7
 def run(
     checkpoint: str,
     *,
-    prompt: str | None = None,
+    prompt: str = "",
     file: str | None = None,
     text_encoding: str | None = None,
     chat: bool = False,
-    system: str | None = None,
+    system: str = "",
     load_state: str | None = None,
     save_state: str | None = None,
     max_new_tokens: int | None = None,
@@ -65,8 +65,8 @@ def run(
         raise ValueError("--text_encoding goes with --file.")
     if file not in (None, "-") and not (file and os.path.exists(os.path.expanduser(file))):
         raise FileNotFoundError(f"No such file: {file}.")
-    if prompt is None and file is None and load_state is None and not chat:
-        raise ValueError("Give --prompt, --file, --load_state or --chat.")
+    if not prompt and file is None and load_state is None and not chat:
+        raise ValueError("The prompt is empty. Give --prompt, --file, --load_state or --chat.")
     if max_new_tokens == 0 and save_state is None:
         raise ValueError("--max_new_tokens must be at least 1, or 0 with --save_state.")
     if (chat or save_state is not None) and (samples or 1) > 1:
@@ -82,12 +82,12 @@ def run(
     states = StateFiles(load_state, save_state)
     model, tokenizer = load_model(checkpoint, device)
     settings = {"max_new_tokens": max_new_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p}
-    continuer = Continuer(model, tokenizer, states, chat, system, compile or None, samples)
+    continuer = Continuer(model, tokenizer, states, chat, system or None, compile or None, samples)
     if seed is not None:
         torch.manual_seed(seed)
-    if max_new_tokens == 0 or (prompt is None and file is not None and (chat or save_state is not None)):
-        continuer.read(prompt or "", file, text_encoding)
-    elif prompt is not None or not chat:
-        continuer.answer(prompt or "", file, text_encoding, settings)
+    if max_new_tokens == 0 or (not prompt and file is not None and (chat or save_state is not None)):
+        continuer.read(prompt, file, text_encoding)
+    elif prompt or not chat:
+        continuer.answer(prompt, file, text_encoding, settings)
     for message in typed_messages() if chat else ():
         continuer.answer(message, None, None, settings)

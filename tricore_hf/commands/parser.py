@@ -23,13 +23,6 @@ class Parser(ArgumentParser):
         return action
 
 
-class _TextParser(Parser):
-    """Here `--prompt null` is a word. Only a recipe has values that `null` should be able to unset."""
-
-    def add_argument(self, *names: Any, **settings: Any) -> Any:
-        return super().add_argument(*names, **settings | ({"type": str} if settings.get("type") == str | None else {}))
-
-
 @contextmanager
 def errors_as_messages(program: str) -> Iterator[None]:
     """End the process with one line, not a traceback, for the errors that a user can mend."""
@@ -54,7 +47,7 @@ def errors_as_messages(program: str) -> Iterator[None]:
 
 def run_command(program: str, function: Callable[..., None], arguments: Sequence[str] | None = None) -> None:
     """Call a function with the options that its signature and docstring describe."""
-    parser = _TextParser(prog=program)
+    parser = Parser(prog=program)
     parser.add_function_arguments(function, as_positional=True)
     with errors_as_messages(program):
         function(**parser.parse_args(arguments))
