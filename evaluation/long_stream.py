@@ -10,7 +10,7 @@ import torch
 from evaluation.command import run_command
 from evaluation.pages import table
 from tricore_hf import TriCoreConfig, TriCoreForCausalLM, TriCoreStream
-from tricore_hf.decoding import flatten
+from tricore_hf.decoding_tricore import flatten
 from tricore_hf.train.record import hardware
 
 WRITES: dict[str, dict[str, Any]] = {

@@ -21,6 +21,7 @@ _HOMES = {
     "export_onnx": "onnx",
     "from_reference": "reference",
     "pretrained_path": "pretrained",
+    "quantized": "quantisation",
     "weights_digest": "digest_tricore",
     **dict.fromkeys(("surprise_scan", "trace_scan", "memory", "PAD", "START", "RESET_TRACE"), "operators"),
 }

@@ -14,7 +14,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from .backends_tricore import operators_for
 from .cache_tricore import layer_state_shapes
 from .configuration_tricore import TriCoreConfig
-from .ops_tricore import START, TORCH_OPERATORS
+from .ops_tricore import START, TORCH_OPERATORS, is_traced
 
 SMALL_INIT_STD = 0.02
 
@@ -74,7 +74,7 @@ def _is_plain(module: nn.Module) -> bool:
 
 def _applied_together(x: Tensor, modules: list[Any]) -> list[Tensor]:
     """Each MLP's or linear layer's output. On a CPU, a thin product and its two gradients are mostly overhead."""
-    is_worthwhile = not torch.compiler.is_compiling() and len(modules) > 1 and modules[0].training and x.is_cpu
+    is_worthwhile = len(modules) > 1 and modules[0].training and x.is_cpu and not is_traced()
     if not is_worthwhile or not all(map(_is_plain, modules)):
         return [module(x) for module in modules]
     layers = [module.up if isinstance(module, MLP) else module for module in modules]
@@ -224,7 +224,7 @@ class TriCoreBlock(GradientCheckpointingLayer):
         config, (batch, length, _) = self.config, hidden_states.shape
         device, exact = hidden_states.device, torch.promote_types(hidden_states.dtype, torch.float32)
         # For one token, a compiler does better by fusing the plain definitions than by calling three kernels.
-        operators = TORCH_OPERATORS if torch.compiler.is_compiling() and length == 1 else operators_for(device)
+        operators = TORCH_OPERATORS if length == 1 and is_traced() else operators_for(device)
         h, fast, p = (
             hidden_states.new_zeros(layer_state_shapes(config, batch)[i], dtype=exact)
             if x is None

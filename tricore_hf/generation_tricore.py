@@ -178,6 +178,7 @@ class TriCoreGenerationMixin(GenerationMixin):
         *args: Any,
         inputs_embeds: Tensor | None = None,
         watched: _WatchedCriteria | None = None,
+        may_replay: bool = False,
         **kwargs: Any,
     ) -> dict[str, Any]:
         if watched is not None and watched.filled is not None:
@@ -187,6 +188,8 @@ class TriCoreGenerationMixin(GenerationMixin):
         if kwargs.get("next_sequence_length") == 1 and inputs_embeds is None and kwargs.get("position_ids") is None:
             # The library's general version inspects signatures at every token, for a fifth of a small model's time.
             passed_on = {name: x for name, x in kwargs.items() if name not in _NOT_FOR_FORWARD}
+            if may_replay and kwargs.get("attention_mask") is None and not kwargs.get("is_first_iteration"):
+                passed_on["is_plain_step"] = True
             return {"input_ids": moved_to(self.device, input_ids[:, -1:]), **passed_on}
         # Transformers drops ids that are given beside embeddings, and the token roles need them.
         inputs = super().prepare_inputs_for_generation(input_ids, *args, inputs_embeds=inputs_embeds, **kwargs)
@@ -221,6 +224,9 @@ class TriCoreGenerationMixin(GenerationMixin):
             raise ValueError("TriCore cannot draft for assisted generation: its state cannot be rolled back.")
         if generation_config.prefill_chunk_size is not None and model_kwargs.get("inputs_embeds") is not None:
             raise ValueError("prefill_chunk_size splits only input_ids, and cannot be used with inputs_embeds.")
+        wants_more = generation_config.output_hidden_states or self.config.output_hidden_states
+        is_refused = generation_config.disable_compile or generation_config.use_cache is False
+        model_kwargs["may_replay"] = not (wants_more or model_kwargs.get("output_gates") or is_refused)
         cache = model_kwargs.get(CACHE_NAME)
         if cache is None:
             if generation_config.use_cache is not False:

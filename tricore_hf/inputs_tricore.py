@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from .cache_tricore import TriCoreCache
-from .ops_tricore import PAD, START
+from .ops_tricore import PAD, START, is_traced
 
 # Transformers 5.27 renamed `past_key_values`. Both names are accepted, and outputs use the library's.
 CACHE_NAME = "cache" if any(x.name == "cache" for x in fields(BaseModelOutputWithPast)) else "past_key_values"
@@ -38,7 +38,7 @@ def pick_cache(past_key_values: Any, cache: Any) -> Any:
 
 def _can_read(tensor: Tensor, may_sync: bool) -> bool:
     """Reading values would stall a GPU or break a compiled graph. MPS has no other way to check them."""
-    return not torch.compiler.is_compiling() and (may_sync or tensor.device.type in ("cpu", "mps"))
+    return not is_traced() and (may_sync or tensor.device.type in ("cpu", "mps"))
 
 
 def _assert_on_device(condition: Tensor, message: str) -> None:
@@ -68,7 +68,7 @@ def check_token_ids(
     if not _can_read(ids, may_sync):
         _assert_on_device(((ids >= 0) & (ids < vocab_size)).all(), f"{name} holds an id outside the vocabulary.")
         return
-    lowest, highest = map(int, ids.aminmax())
+    lowest, highest = (ids.item(),) * 2 if ids.numel() == 1 else map(int, ids.aminmax())
     if lowest < 0 or highest >= vocab_size:
         outside = lowest if lowest < 0 else highest
         raise ValueError(f"{name} holds {outside}, outside the vocabulary of ids 0 to {vocab_size - 1}.")

@@ -23,6 +23,7 @@ from transformers.utils import can_return_tuple
 from .block_tricore import SMALL_INIT_STD, Gates, Lookback, TriCoreBlock, init_linear, orthogonal
 from .cache_tricore import TriCoreCache
 from .configuration_tricore import ROLE_FIELDS, TriCoreConfig
+from .decoding_tricore import replayed_logits
 from .digest_tricore import weights_digest
 from .generation_tricore import TriCoreGenerationMixin
 from .inputs_tricore import (
@@ -335,12 +336,16 @@ class TriCoreForCausalLM(TriCorePreTrainedModel, TriCoreGenerationMixin):
                 without gradients, a long input is read in pieces.
             shift_labels: [B, T], in place of `labels`. The logits at an unmasked t are scored against shift_labels[t].
             write_weights: [B, T], for a piece of longer rows: its columns of the whole rows' `penalty_weights`.
+            is_plain_step: From `generate`, for one unmasked token a row, of which it needs only the logits.
 
         The other arguments are those of `TriCoreModel.forward`.
         """
         if isinstance(logits_to_keep, int) and logits_to_keep < 0:
             raise ValueError(f"logits_to_keep must be at least 0, got {logits_to_keep}.")
         cache = pick_cache(past_key_values, cache)
+        is_plain_step = kwargs.pop("is_plain_step", False)
+        if is_plain_step and input_ids is not None and (logits := replayed_logits(self, input_ids, cache)) is not None:
+            return CausalLMOutputWithPast(logits=logits[:, None], **{CACHE_NAME: cache})
         inputs = {"input_ids": input_ids, "inputs_embeds": inputs_embeds, "position_ids": position_ids}
         # Not a named parameter, or Trainer would evaluate the loss only on batches that have both kinds of labels.
         shift_labels, write_weights = kwargs.pop("shift_labels", None), kwargs.pop("write_weights", None)

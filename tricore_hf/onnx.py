@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tricore_hf.cache_tricore import LayerState, layer_state_shapes
-from tricore_hf.decoding import DecodeStep
+from tricore_hf.decoding_tricore import DecodeStep
 from tricore_hf.modeling_tricore import TriCoreForCausalLM
 
 OPSET = 20

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 # Bits of `events`, the uint8 [B, T] tensor that says what is special about a position. PAD excludes the other two.
 PAD = 1  # the outputs are computed from the state as it stands, and the state is left as it was
@@ -19,6 +20,13 @@ RESET_TRACE = 4  # the trace is zeroed after this position
 OFFSET_SCALE = 0.15
 UNIT_EPS = 1e-12
 CHUNK_SIZE = 64
+
+
+def is_traced() -> bool:
+    """Whether a compiler or a recorder is following this call. It then needs plain operations, and reads no values."""
+    return torch.compiler.is_compiling() or (
+        torch._C._len_torch_dispatch_stack() > 0 and hasattr(_get_current_dispatch_mode(), "traces_tricore")
+    )
 
 
 def unit(x: Tensor) -> Tensor:
@@ -150,7 +158,7 @@ def memory(
         found = read(in_chunks(read_keys))
         recalled = first_weight * found
         for hop, weight in zip(hops.unbind(0), later_weights, strict=True):
-            found = read(unit(found + found @ hop.mT))
+            found = read(unit(found + torch.einsum("bchtk,hvk->bchtv", found, hop)))
             recalled = recalled + weight * found
     return recalled.transpose(2, 3).flatten(1, 2)[:, :length].to(output_dtype), state
 

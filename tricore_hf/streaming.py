@@ -22,6 +22,7 @@ from tricore_hf.inputs_tricore import (
     unmasked_positions,
 )
 from tricore_hf.modeling_tricore import TriCoreForCausalLM
+from tricore_hf.quantisation import Precision, quantized
 from tricore_hf.sampling import Sampler, stream_settings
 
 _LOGITS_AT_ONCE = 2**17  # on a CPU, so that the softmax's output stays in the processor's cache
@@ -33,7 +34,9 @@ class TriCoreStream:
     Args:
         model: A `TriCoreForCausalLM`.
         cache: A state to continue from, which is updated as the stream is fed.
-        compile: Whether to compile the step for single tokens. By default, once enough have been fed to repay it.
+        compile: False feeds single tokens through plain calls of the model. On a GPU, True compiles their step at
+            once, and by default that waits until enough have been fed to repay it.
+        quantize: "int8" or "int4" runs a copy of the model whose large matrices are rounded to that many bits.
 
     Attributes:
         notes: Anything that JSON can hold, which is saved and loaded with the stream.
@@ -41,11 +44,15 @@ class TriCoreStream:
     """
 
     def __init__(
-        self, model: TriCoreForCausalLM, cache: TriCoreCache | None = None, compile: bool | None = None
+        self,
+        model: TriCoreForCausalLM,
+        cache: TriCoreCache | None = None,
+        compile: bool | None = None,
+        quantize: Precision | None = None,
     ) -> None:
         if model.config.model_type != "tricore":
             raise ValueError(f"Only TriCore has a state of fixed size, and this model is {model.config.model_type}.")
-        self.model = model
+        self.model = model = model if quantize is None else quantized(model, quantize)
         self.notes: dict[str, Any] = {}
         self.ended: Tensor | None = None
         self.cache = TriCoreCache() if cache is None else pick_cache(cache, None)
@@ -64,10 +71,11 @@ class TriCoreStream:
         path: str | os.PathLike[str],
         compile: bool | None = None,
         check_weights: bool = True,
+        quantize: Precision | None = None,
     ) -> Self:
         """A stream that goes on where the saved one stood. A state that other weights made is refused."""
         cache, notes = TriCoreCache.load_with_notes(path, check_weights)
-        stream = cls(model, cache, compile)
+        stream = cls(model, cache, compile, quantize)
         stream.notes = notes
         stream._check_cache()
         return stream

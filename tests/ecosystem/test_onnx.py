@@ -8,7 +8,7 @@ from tests.ecosystem.helpers import make_text_model
 from tests.model.helpers import FLAGS, HOLD, RESET, TEXT_BLOCK, assert_close, make_model, random_ids
 from tricore_hf import export_onnx
 from tricore_hf.cli import main
-from tricore_hf.decoding import flatten
+from tricore_hf.decoding_tricore import flatten
 
 pytest.importorskip("onnxscript")
 onnx = pytest.importorskip("onnx")

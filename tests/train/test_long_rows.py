@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from tests.model.helpers import assert_close, assert_equal, make_model, random_ids
 from tricore_hf import TriCoreCache
-from tricore_hf.decoding import flatten, unflatten
+from tricore_hf.decoding_tricore import flatten, unflatten
 from tricore_hf.train.loop import Training
 from tricore_hf.train.pieces import backward_in_pieces
 from tricore_hf.train.presets import make_recipe

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from tricore_hf.cache_tricore import TriCoreCache
 from tricore_hf.cuda_graph import CudaGraphed
-from tricore_hf.decoding import flatten, unflatten
+from tricore_hf.decoding_tricore import flatten, unflatten
 from tricore_hf.devices import has_fast_bf16
 from tricore_hf.inputs_tricore import CACHE_NAME
 from tricore_hf.loss_tricore import IGNORED_LABEL

@@ -47,26 +47,26 @@ def _count_up(_: Any, block: Any, field: Any) -> Any:
     return types.int64(block, types.int64), emit
 
 
+def swap_float_mode(builder: Any, keep: Any, add: Any) -> Any:
+    """Set this thread's MXCSR to `old & keep | add`, and return the old one. Only x86 is slow on denormals."""
+    slot = cgutils.alloca_once_value(builder, INT32(0))
+
+    def transfer(instruction: str) -> None:
+        if IS_X86:
+            kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t])
+            function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.x86.sse.{instruction}")
+            builder.call(function, [builder.bitcast(slot, cgutils.voidptr_t)])
+
+    transfer("stmxcsr")
+    old = builder.load(slot)
+    builder.store(builder.or_(builder.and_(old, keep), add), slot)
+    transfer("ldmxcsr")
+    return old
+
+
 @intrinsic
 def _swap_float_mode(_: Any, keep: Any, add: Any) -> Any:
-    """Set this thread's MXCSR to `old & keep | add`, and return the old one. Only x86 is slow on denormals."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        slot = cgutils.alloca_once_value(builder, INT32(0))
-
-        def transfer(instruction: str) -> None:
-            if IS_X86:
-                kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t])
-                function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.x86.sse.{instruction}")
-                builder.call(function, [builder.bitcast(slot, cgutils.voidptr_t)])
-
-        transfer("stmxcsr")
-        old = builder.load(slot)
-        builder.store(builder.or_(builder.and_(old, values[0]), values[1]), slot)
-        transfer("ldmxcsr")
-        return old
-
-    return types.int32(types.int32, types.int32), emit
+    return types.int32(types.int32, types.int32), lambda _, builder, __, values: swap_float_mode(builder, *values)
 
 
 def _unpacker(parameters: Parameters, function: Callable[..., None]) -> Any:

@@ -142,7 +142,7 @@ def total(_: Any, x: Any) -> Any:
     return VectorType(x.dtype, 1)(x), emit
 
 
-def _exp_fp32(builder: Any, x: Any) -> Any:
+def exp_fp32(builder: Any, x: Any) -> Any:
     """2ⁿ·exp(r) with |r| ≤ ln(2)/2, to about one ulp. It is 0 below −88 and stops growing at 88."""
     integers = ir.VectorType(INT32, x.type.count)
 
@@ -168,7 +168,7 @@ def _exp_fp32(builder: Any, x: Any) -> Any:
 @intrinsic
 def exp(_: Any, x: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return _exp_fp32(builder, *values) if x.dtype == types.float32 else _call_llvm(builder, "exp", *values)
+        return exp_fp32(builder, *values) if x.dtype == types.float32 else _call_llvm(builder, "exp", *values)
 
     return x(x), emit
 

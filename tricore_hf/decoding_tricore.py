@@ -1,0 +1,140 @@
+"""One decoding step as a function of tensors, and its native replay on a CPU. Both are the model's forward."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from itertools import chain
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from .backends_tricore import backend_name, logger
+from .cache_tricore import LayerState, TriCoreCache, layer_state_shapes
+from .inputs_tricore import check_token_ids
+
+MOST_REPLAYED_ROWS = 64  # with more, torch's own products outweigh the overhead of its calls
+Step = Callable[..., Sequence[Tensor]]
+_TENSORS_PER_LAYER = len(LayerState._fields)
+_CPU = torch.device("cpu")
+
+
+def flatten(states: Sequence[LayerState]) -> list[Tensor]:
+    return list(chain.from_iterable(states))
+
+
+def unflatten(tensors: Sequence[Tensor]) -> list[Sequence[Tensor]]:
+    return [tensors[i : i + _TENSORS_PER_LAYER] for i in range(0, len(tensors), _TENSORS_PER_LAYER)]
+
+
+class DecodeStep(nn.Module):
+    """(ids [B, 1], h, F and p of each layer) to (logits [B, vocab], the head's input [B, D], the new h, F and p)."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, ids: Tensor, *state: Tensor) -> tuple[Tensor, ...]:
+        cache = TriCoreCache(unflatten(state))
+        logits = self.model(ids, past_key_values=cache, return_dict=True).logits
+        return logits[:, 0], cast(Tensor, cache.last_output), *flatten(cache.states)
+
+
+class Wiring:
+    """What a sped-up step has frozen of a model: its modules and their settings, and where its weights lie."""
+
+    def __init__(self, model: Any) -> None:
+        self._inner = list(model.modules())[1:]  # not the model itself, which this must not keep alive
+        self.weights = [*model.parameters(), *model.buffers()]
+        settings = [vars(model.config), *map(vars, self._inner)]
+        # Such as peft's scales and active adapters. Hooks are counted instead, and the other private ones stay empty.
+        parts = [x for y in settings for name, x in y.items() if type(x) in (dict, list) and (x or name[0] != "_")]
+        self._watched = [model._modules, *settings, *parts]
+        self._copies = [x.copy() for x in self._watched]
+        self._addresses = self._find_addresses()
+        self._hooks_made = -1
+
+    def _find_addresses(self) -> list[int]:
+        return list(map(Tensor.data_ptr, self.weights))
+
+    def is_unchanged(self) -> bool:
+        """Cheap enough for every token, because containers compare their items by identity first."""
+        try:
+            return self._watched == self._copies and self._addresses == self._find_addresses()
+        except RuntimeError:  # from comparing a parameter with its replacement
+            return False
+
+    def has_hooks(self, model: nn.Module) -> bool:
+        """Hooks would stop being called. torch numbers them all, so they are searched for only after a new one."""
+        if self._hooks_made != RemovableHandle.next_id:
+            modules = (model, *self._inner)
+            is_hooked = any(x._forward_hooks or x._forward_pre_hooks or hasattr(x, "_hf_hook") for x in modules)
+            if is_hooked or nn.modules.module._has_any_global_hook():
+                return True
+            self._hooks_made = RemovableHandle.next_id
+        return False
+
+
+class _Replays:
+    """One model's recorded steps, by the batch size and the ids' dtype. None where there can be none."""
+
+    def __init__(self, model: Any) -> None:
+        self.wiring, self.config, self.dtype = Wiring(model), model.config, model.dtype
+        self.backbone = next(x for x in model.modules() if hasattr(x, "embed_tokens"))  # also under peft
+        self.steps: dict[tuple[int, torch.dtype], Step | None] = {}
+
+    def checked_state(self, cache: TriCoreCache, rows: int) -> list[Tensor]:
+        """Native code trusts its inputs' shapes, dtypes and strides."""
+        shapes, state = layer_state_shapes(self.config, rows) * self.config.num_hidden_layers, flatten(cache.states)
+        found = [x.shape if x.dtype is torch.float32 and x.is_cpu and x.is_contiguous() else None for x in state]
+        if tuple(found) == shapes:
+            return state
+        cache.check_fits(self.config, rows)
+        return [x.to(_CPU, torch.float32).contiguous() for x in state or (torch.zeros(x, device=_CPU) for x in shapes)]
+
+
+_replays: weakref.WeakKeyDictionary[nn.Module, _Replays] = weakref.WeakKeyDictionary()
+
+
+def _recorded(model: nn.Module, inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> Step | None:
+    try:
+        from tricore_hf.kernels.replay import Replay
+
+        return Replay(DecodeStep(model), inputs, weights)
+    except MemoryError:
+        raise
+    except Exception as error:  # whatever it is, decoding can go on
+        logger.warning(f"TriCore decodes without its fast step, because {error}.")
+        return None
+
+
+def _is_watched() -> bool:
+    """Whether anything needs to see each operation, or changes what they do."""
+    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0 or torch.is_autocast_enabled("cpu")
+
+
+def replayed_logits(model: Any, ids: Tensor, cache: TriCoreCache) -> Tensor | None:
+    """Advance the cache by ids [B, 1] without gradients, and return the logits [B, vocab]. None if it cannot."""
+    rows = ids.shape[0]
+    if _is_watched() or not ids.is_cpu or rows > MOST_REPLAYED_ROWS or backend_name(_CPU) != "numba":
+        return None
+    if (known := _replays.get(model)) is None or not known.wiring.is_unchanged():
+        if not all(x.is_cpu and type(x) in (Tensor, nn.Parameter) for x in model.parameters()):
+            return None
+        known = _replays[model] = _Replays(model)
+    drops_out = known.config.dropout and known.backbone.training
+    if known.dtype not in (torch.float32, torch.bfloat16) or drops_out or known.wiring.has_hooks(model):
+        return None
+    check_token_ids(ids, known.config.vocab_size)
+    state = known.checked_state(cache, rows)
+    cache.bind(known.backbone)
+    ids = ids.contiguous()
+    if (key := (rows, ids.dtype)) not in known.steps:
+        known.steps[key] = _recorded(model, [ids, *state], known.wiring.weights)
+    if (step := known.steps[key]) is None:
+        return None
+    logits, output, *state = step(ids, *state)
+    if known.dtype != torch.float32:
+        logits, output = logits.to(known.dtype), output.to(known.dtype)
+    cache.advance(unflatten(state), 1, ids, None, output)
+    return logits
