@@ -30,6 +30,7 @@ class LineScore:
     bytes: int  # of the tokens that have a score
     token_bits: np.ndarray
     token_bytes: np.ndarray
+    is_damaged: bool = False  # whether any part holds U+FFFD, which stands for bytes that are not text
 
     @property
     def bits_per_byte(self) -> float:
@@ -108,6 +109,7 @@ class LineScorer:
                 line = LineScore(self.lines + 1, text, own_bits, own_bytes, bits[start:stop], sizes[start:stop])
             else:
                 line.bits, line.bytes = line.bits + own_bits, line.bytes + own_bytes
+            line.is_damaged |= "\ufffd" in text
             self._open = None if text.endswith("\n") else line
             if self._open is None:
                 self.lines += 1

@@ -118,8 +118,35 @@ def test_a_bad_byte_and_a_huge_line_do_not_end_the_job(score, monkeypatch, capsy
     monkeypatch.setattr(reading, "_BLOCK_BYTES", 64)
     whole[1] |= {"text": "x" * 50, "truncated": True}
     assert score("b.log") == approximately(whole)
+    Path("b.log").write_bytes(b"a\xff\n" + b"\xff" * 300 + b"\n" + b"x" * 300 + b"\xff\nlast")
     main(["score", "model", "b.log", "--top=1"])
-    assert "U+FFFD: 1." in capsys.readouterr().err
+    assert "U+FFFD: 3." in capsys.readouterr().err
+
+
+def test_options_may_stand_before_the_file_and_a_dash_is_standard_output(score):
+    assert score("--output", "-", "a.log") == score("a.log")
+    assert not Path("-").exists()
+
+
+def test_top_spells_out_what_the_outputs_encoding_lacks(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(written := io.BytesIO(), "cp1252"))
+    main(["score", "model", "a.log", "--top=5"])
+    printed = written.getvalue().decode("cp1252")
+    assert len(printed.splitlines()) == 6
+    assert "naïve" in printed
+    assert r"\u65e5\u672c\u8a9e" in printed
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="It has no named pipes among its files")
+def test_a_named_pipe_without_a_writer_leaves_room_to_heed_a_signal():
+    os.mkfifo("pipe")
+    (rescue := threading.Timer(10, Path("pipe").write_text, ["too late\n"])).start()
+    lines = reading.read_lines(Path("pipe"))
+    first = next(lines)
+    rescue.cancel()
+    assert first == []
+    Path("pipe").write_text("a\n")
+    assert [x for parts in lines for x in parts] == ["a\n"]
 
 
 def test_top_ranks_lines_and_no_text_reaches_the_terminal_raw(capsys):

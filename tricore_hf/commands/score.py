@@ -25,7 +25,9 @@ _RECORD_START = b'{"line": '
 
 def main(parser: Parser, arguments: list[str]) -> None:
     parser.add_function_arguments(run, as_positional=True, skip={"file"})
-    parser.add_argument("file", nargs="?", help="The text, which may be compressed. By default standard input.")
+    about = "The text, which may be compressed. By default standard input."
+    file = parser.add_argument("file", nargs="?", metavar="[file]", help=about)
+    file.nargs = None  # it stays optional, and argparse no longer gives it up at an option that follows the model
     run(**parser.parse_args(arguments))
 
 
@@ -45,7 +47,7 @@ def run(
 
     Args:
         checkpoint: A run, any TriCore folder, a shipped checkpoint or a Hub repository.
-        output: The file for the JSON lines. By default they are printed, unless `top` is given.
+        output: The file for the JSON lines, or - to print them. By default they are printed, unless `top` is given.
         top: At the end, print this many of the most unexpected lines, with their unexpected parts marked.
         load_state: Go on from this saved state.
         save_state: Keep the state in this file: every ten seconds, at the end and when stopped. If it is also
@@ -80,7 +82,7 @@ def run(
         with deferred_signals() as signals:
             for parts in read_lines(source, text_encoding):
                 lines = scorer.score(parts)
-                damaged += sum("\ufffd" in x for x in parts)
+                damaged += sum(x.is_damaged for x in lines)
                 if lines and (output is not None or top is None):
                     print(*(json.dumps(x.record()) for x in lines), sep="\n", file=open_output(), flush=True)
                 ranking.add(lines if top else ())
@@ -105,7 +107,7 @@ def _output(name: str | None, overwrite: bool, appends: bool) -> Iterator[Callab
     """Opens the file at its first use, and writes it in place, so that it can be followed while a long job runs."""
     from tricore_hf.train.files import check_output, note_output
 
-    if name is None:
+    if name is None or name == "-":
         yield lambda: sys.stdout
         return
     path = Path(name).expanduser()
@@ -146,5 +148,7 @@ def _drop_unfinished_line(path: Path) -> None:
 def _print_ranking(lines: list["LineScore"]) -> None:
     width = max([4, *(len(str(x.number)) for x in lines)])
     print(f"{'line':>{width}}  bits/byte  text")
+    encoding = sys.stdout.encoding or "utf-8"
     for line in lines:
-        print(f"{line.number:>{width}}  {line.bits_per_byte:9.2f}  {line.marked(printable)}")
+        text = line.marked(printable).encode(encoding, "backslashreplace").decode(encoding)
+        print(f"{line.number:>{width}}  {line.bits_per_byte:9.2f}  {text}")

@@ -6,8 +6,9 @@ import queue
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
+from typing import IO
 
 from tricore_hf.data.corpus.files import PIECE_LENGTH, naming_errors, open_bytes
 from tricore_hf.data.corpus.options import encoding_name
@@ -16,14 +17,15 @@ _BLOCK_BYTES = 2**16
 _PATIENCE = 0.2  # seconds
 
 
-def _as_they_come(read: Callable[[int], bytes]) -> Iterator[bytes]:
+def _as_they_come(open_pipe: Callable[[], AbstractContextManager[IO[bytes]]]) -> Iterator[bytes]:
     """A pipe's blocks, with empty ones while it is quiet, so that the reader can save its work or heed a signal."""
     arrived: queue.Queue[bytes | Exception] = queue.Queue(1)
 
     def fetch() -> None:
         try:
-            while block := read(_BLOCK_BYTES):
-                arrived.put(block)
+            with open_pipe() as pipe:  # opening a named pipe waits for its writer
+                while block := pipe.read(_BLOCK_BYTES):
+                    arrived.put(block)
             arrived.put(b"")
         except Exception as error:
             arrived.put(error)
@@ -43,14 +45,13 @@ def _as_they_come(read: Callable[[int], bytes]) -> Iterator[bytes]:
 
 
 def _blocks(path: Path | None) -> Iterator[bytes]:
-    with ExitStack() as files:
-        if path is None:  # unbuffered, because a thread that waits in a buffered read aborts Python's exit
-            yield from _as_they_come(getattr(sys.stdin.buffer, "raw", sys.stdin.buffer).read)
-        elif os.path.isfile(path):
-            file = files.enter_context(open_bytes(path))
+    if path is None:  # unbuffered, because a thread that waits in a buffered read aborts Python's exit
+        yield from _as_they_come(lambda: nullcontext(getattr(sys.stdin.buffer, "raw", sys.stdin.buffer)))
+    elif os.path.isfile(path):
+        with open_bytes(path) as file:
             yield from iter(lambda: file.read(_BLOCK_BYTES), b"")
-        else:
-            yield from _as_they_come(files.enter_context(path.open("rb", buffering=0)).read)
+    else:
+        yield from _as_they_come(lambda: path.open("rb", buffering=0))
 
 
 def _decoded(blocks: Iterable[bytes], encoding: str | None) -> Iterator[str]:
