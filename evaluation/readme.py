@@ -32,7 +32,7 @@ def results_table(records: Path = RESULTS) -> str:
     lasting = {x: curve(tracks["mutation"], x, "recall_by_length", "tokens") for x in ("default", "reference")}
     return render(
         "readme_table.md",
-        **{"names": ARCHITECTURE_NAMES, "peers": PEERS, "raced": benchmark.PEERS, "ranked": _ranked},
+        **{"names": ARCHITECTURE_NAMES, "peers": PEERS, "ranked": _ranked},
         worst=lambda found, arm: min(value for x in found.values() for value in x.values(arm, scale=100)),
         books=[x for x in read_comparisons(records) if x.setup["setting"] == "books" and x.runs("tricore")],
         times=[seconds_needed(x) for x in STUDY.comparisons(records)],

@@ -6,6 +6,7 @@ import re
 import sys
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -16,11 +17,23 @@ from evaluation.records import Row
 Call = Callable[[], object]
 
 
+@dataclass(frozen=True)
+class SelfTimed:
+    """A call that returns the seconds that count, such as a program that leaves out its own start-up and warm-up."""
+
+    run: Callable[[], float]
+
+    def __call__(self) -> float:
+        return self.run()
+
+
 def default_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def _seconds(call: Call, device: torch.device, repeats: int = 1) -> float:
+def seconds_of(call: Call, device: torch.device, repeats: int = 1) -> float:
+    if isinstance(call, SelfTimed):
+        return call()
     synchronize = torch.get_device_module(device).synchronize
     synchronize()
     start = time.perf_counter()
@@ -57,18 +70,19 @@ def time_together(
     """Quantiles of each call's seconds, from about `budget` seconds of each.
 
     The contenders take turns, so that a drift in the machine's speed reaches them all. `first_call` includes whatever
-    compiles then, and `warm_up` more calls are discarded.
+    compiles then, and `warm_up` more calls are discarded. With no rounds, the first call is the only one.
     """
     first, estimates = {}, {}
     for name, call in calls.items():
-        first[name] = _seconds(call, device)
-        estimates[name] = min([first[name], *(_seconds(call, device) for _ in range(warm_up))])
-    samples = {name: list[float]() for name in calls}
+        first[name] = seconds_of(call, device)
+        if not isinstance(call, SelfTimed):
+            estimates[name] = min([first[name], *(seconds_of(call, device) for _ in range(warm_up))])
+    samples = {name: [] if rounds else [first[name]] for name in calls}
     for _ in range(rounds):
         for name, call in calls.items():
-            share = max(1, int(budget / rounds / estimates[name]))
+            share = max(1, int(budget / rounds / estimates[name])) if name in estimates else 1
             repeats = -(-share // 8)  # short calls are timed in runs, as a loop would make them
-            samples[name] += [_seconds(call, device, repeats) for _ in range(share // repeats)]
+            samples[name] += [seconds_of(call, device, repeats) for _ in range(share // repeats)]
     return {
         name: dict(zip(("p20", "median", "p80"), np.quantile(values, [0.2, 0.5, 0.8]).tolist(), strict=True))
         | {"first_call": first[name]}

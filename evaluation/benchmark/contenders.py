@@ -1,7 +1,5 @@
-"""Builds the calls that are timed. Each function returns {contender: call} for one interface at one shape."""
+"""The calls for training, and for inference in the plain block. Each function returns {contender: call}."""
 
-import subprocess
-import sys
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -18,9 +16,8 @@ from transformers import AutoModelForCausalLM
 from evaluation.runner import next_step
 from evaluation.study.decode_profile import VOCAB_SIZE, PreallocatedCache, profile_gpt2, profile_tricore
 from evaluation.timing import Call
-from tricore_hf import TriCoreForCausalLM, TriCoreStream, export_onnx
+from tricore_hf import TriCoreForCausalLM, TriCoreStream
 from tricore_hf.backends_tricore import operators_for
-from tricore_hf.data.tokenizers import byte_tokenizer
 from tricore_hf.inputs_tricore import CACHE_NAME
 from tricore_hf.ops_tricore import unit
 from tricore_hf.train.hardware import start_accelerator
@@ -41,6 +38,10 @@ class Shape:
     width: int = 128
     layers: int = 1
     heads: int = 4
+
+    @property
+    def tokens(self) -> int:
+        return self.batch * self.length
 
     def __str__(self) -> str:
         return f"{self.batch} × {self.length:,}, D={self.width}" + f", {self.layers} layers" * (self.layers > 1)
@@ -111,20 +112,6 @@ def prefill(shape: Shape, names: Sequence[str], device: torch.device) -> Calls:
     return {name: torch.no_grad()(partial(model, ids, use_cache=True)) for name, model in models.items()}
 
 
-def _onnxruntime_feed(model: TriCoreForCausalLM, token: Tensor) -> Call:
-    """The exported step on as many threads as torch has, with its new state fed back."""
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    with tempfile.TemporaryDirectory() as folder:
-        export_onnx(model, f"{folder}/model.onnx")
-        session = onnxruntime.InferenceSession(f"{folder}/model.onnx", options)
-    state = {x.name: torch.zeros(len(token), *x.shape[1:]).numpy() for x in session.get_inputs()[1:]}
-    inputs = {"input_ids": token.numpy(), **state}
-    return lambda: inputs.update(zip(state, session.run(None, inputs)[1:], strict=True))
-
-
 def stream_token(batch: int, device: torch.device) -> Calls:
     model, reference = profile_tricore(device), Reference(VOCAB_SIZE, 128).lm.to(device).eval()
     token = torch.randint(VOCAB_SIZE, (batch, 1), device=device)
@@ -133,23 +120,27 @@ def stream_token(batch: int, device: torch.device) -> Calls:
     return {
         "tricore, compiled": partial(compiled.feed, token),
         "tricore, not compiled": partial(uncompiled.feed, token),
-        **({"tricore, onnxruntime": _onnxruntime_feed(model, token)} if device.type == "cpu" else {}),
         "reference": torch.no_grad()(partial(reference.forward_step, token[:, 0], state)),
     }
 
 
 @torch.no_grad()
-def generate(batch: int, context: int, device: torch.device) -> Calls:
-    """Greedy `generate` of NEW_TOKENS tokens, from a cache that holds the context."""
-    model, gpt2 = profile_tricore(device), profile_gpt2(context + NEW_TOKENS + 1, device)
-    ids = torch.randint(VOCAB_SIZE, (batch, context + 1), device=device)
+def generate_from_caches(model: TriCoreForCausalLM, gpt2: Any, batch: int, context: int, steps: int) -> Calls:
+    """Greedy `generate` of `steps` tokens, from a cache that holds the context."""
+    ids = torch.randint(model.config.vocab_size, (batch, context + 1), device=model.device)
     stream = TriCoreStream(model)
     stream.feed(ids[:, :-1])
-    keys_and_values = PreallocatedCache(gpt2.config, batch, context, NEW_TOKENS, device)
+    keys_and_values = PreallocatedCache(gpt2.config, batch, context, steps, model.device)
+    keys_and_values.buffer = keys_and_values.buffer.to(gpt2.dtype)
     return {
-        "tricore": lambda: model.generate(ids, max_new_tokens=NEW_TOKENS, **{CACHE_NAME: stream.cache.detach()}),
-        "gpt2": lambda: gpt2.generate(ids, max_new_tokens=NEW_TOKENS, **keys_and_values.rewound()),
+        "tricore": lambda: model.generate(ids, max_new_tokens=steps, **{CACHE_NAME: stream.cache.detach()}),
+        "gpt2": lambda: gpt2.generate(ids, max_new_tokens=steps, **keys_and_values.rewound()),
     }
+
+
+def generate(batch: int, context: int, device: torch.device) -> Calls:
+    model, gpt2 = profile_tricore(device), profile_gpt2(context + NEW_TOKENS + 1, device)
+    return generate_from_caches(model, gpt2, batch, context, NEW_TOKENS)
 
 
 def memory_operator(batch: int, length: int, device: torch.device, heads: int = 12, size: int = 64) -> Calls:
@@ -179,28 +170,3 @@ def memory_operator(batch: int, length: int, device: torch.device, heads: int = 
     gates = log_decay.expand(tokens).contiguous()
     theirs = with_backward(chunk_gated_delta_rule, queries, keys, values, gates, rate.bfloat16())
     return {"tricore": ours(2), "tricore, max_loops=0": ours(0), "gated delta rule": theirs}
-
-
-def _python(*arguments: str) -> None:
-    subprocess.run([sys.executable, *arguments], check=True, capture_output=True)
-
-
-def train_command(device: torch.device) -> Calls:
-    def train(architecture: str) -> None:
-        with tempfile.TemporaryDirectory() as folder:
-            options = ["--track=mutation", f"--model.architecture={architecture}", f"--output_dir={folder}"]
-            _python("-m", "tricore_hf", "train", *options)
-
-    return {name: partial(train, name) for name in ("tricore", "gpt2")}
-
-
-def start_up(device: torch.device) -> Calls:
-    """`tricore generate` of one token from a checkpoint of each kind."""
-
-    def first_token(model: Any) -> Call:
-        folder = tempfile.TemporaryDirectory()  # lives as long as the call does
-        model.save_pretrained(folder.name)
-        byte_tokenizer().save_pretrained(folder.name)
-        return lambda: _python("-m", "tricore_hf", "generate", folder.name, "--prompt=a", "--max_new_tokens=1")
-
-    return {"tricore": first_token(profile_tricore(device)), "gpt2": first_token(profile_gpt2(128, device))}
