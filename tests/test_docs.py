@@ -1,6 +1,7 @@
 """The manual's examples run as printed, its links resolve, and its reference pages miss nothing."""
 
 import importlib
+import logging
 import re
 import shlex
 import sys
@@ -85,6 +86,8 @@ def test_the_examples_run_in_order(page, reader, monkeypatch):
         monkeypatch.setenv("TRICORE_BACKEND", "torch")
     examples, names = [x for x in FENCE.findall(read(page)) if x[0] in ("python", "bash", "yaml")], {}
     assert examples
+    warned = []  # Transformers' deprecations go through its logger
+    monkeypatch.setattr(logging.Logger, "warning_once", lambda _, message, *args, **kwargs: warned.append(message))
     for number, (language, example) in enumerate(examples, 1):
         if file := re.match(r"# (\w+\.\w+)\n", example):
             Path(file[1]).write_text(example, encoding="utf-8")
@@ -94,6 +97,7 @@ def test_the_examples_run_in_order(page, reader, monkeypatch):
             for program, *arguments in commands_in(example):
                 assert program == "tricore", "Mark a block that cannot run here as sh."
                 main(arguments)
+    assert [x for x in warned if "deprecated" in str(x)] == []
 
 
 def test_every_option_that_the_manual_names_exists(capsys):

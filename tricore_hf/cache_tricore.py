@@ -194,6 +194,8 @@ class TriCoreCache(Cache):
         caches, joined = list(caches), cls()
         if not caches:
             raise ValueError("There are no caches to join.")
+        if strangers := [type(x).__name__ for x in caches if not hasattr(x, "states")]:
+            raise TypeError(f"join takes caches, such as stream.cache, and got a {strangers[0]}.")
         if not (filled := [x for x in caches if x.states]):
             return joined
         first = filled[0].states
@@ -235,7 +237,8 @@ class TriCoreCache(Cache):
         return rows
 
     def batch_select_indices(self, indices: Tensor | Sequence[int]) -> None:
-        self._apply(lambda x: x[torch.as_tensor(indices, device=x.device)])
+        chosen = torch.as_tensor(indices)
+        self._apply(lambda x: x[chosen.to(x.device)] if chosen.numel() else x[:0])
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)
@@ -266,6 +269,8 @@ class TriCoreCache(Cache):
         if self.origin is not None:
             metadata["weights_digest"] = self.origin.digest
         copies = {name: x.detach().clone(memory_format=torch.contiguous_format) for name, x in tensors.items()}
+        path = os.path.expanduser(path)
+        os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
         save_file(copies, path, metadata)
 
     @classmethod
@@ -279,7 +284,7 @@ class TriCoreCache(Cache):
     @classmethod
     def load_with_notes(cls, path: str | os.PathLike[str], check_weights: bool = True) -> tuple[Self, dict[str, Any]]:
         try:
-            with safe_open(path, "pt") as file:
+            with safe_open(os.path.expanduser(path), "pt") as file:
                 metadata = file.metadata() or {}
                 if metadata.get("kind") != _FILE_KIND:
                     raise ValueError(f"{path} is not a saved TriCore state.")

@@ -18,6 +18,8 @@ from tricore_hf.streaming import TriCoreStream
 
 DEFAULT_NEW_TOKENS = 200
 _KEPT_TOKENS = 2**12  # of a prompt in pieces, for penalties to look at
+# A prompt this short is fed token by token, which spares a first run the seconds that the kernels take to compile.
+_LONGEST_STEPPED_PROMPT = 32
 _ACTIVATIONS_PER_CHANNEL = 16  # roughly, for one token in one block
 
 
@@ -108,8 +110,9 @@ class Continuation:
             given = {"attention_mask": torch.ones_like(ids), "tokenizer": tokenizer, "streamer": streamer}
             sequences = self.model.generate(ids, **given, **self._changes, return_dict_in_generate=False)
             return _until_ends(sequences[:, : ids.shape[1]], iter(sequences[:, ids.shape[1] :].T), self.end_tokens)
-        if ids.shape[1]:
-            self.stream.feed(ids[:1])
+        is_short = ids.is_cpu and ids.shape[1] <= _LONGEST_STEPPED_PROMPT
+        for piece in ids[:1].split(1 if is_short else ids.shape[1], 1) if ids.shape[1] else ():
+            self.stream.feed(piece)
         if self.samples > 1:
             self.stream.cache.batch_repeat_interleave(self.samples)
         stored = self.model.generation_config

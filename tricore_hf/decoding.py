@@ -67,17 +67,17 @@ class Decoder:
         self._wiring: Wiring | None = None
         self._states: list[LayerState] | None = None
 
-    def __call__(self, ids: Tensor, cache: TriCoreCache) -> Tensor:
+    def __call__(self, ids: Tensor, cache: TriCoreCache, unmasked: Tensor | None = None) -> Tensor:
         """Advance the cache by ids [B, 1], and return the logits [B, vocab]."""
         logits = None
         if self._weight.is_cuda:
-            logits = self._graphed_logits(ids, cache)
+            logits = self._graphed_logits(ids, cache) if unmasked is None else None
         elif self._compile_after is not None:
-            logits = replayed_logits(self._model, ids, cache)
+            logits = replayed_logits(self._model, ids, cache, unmasked)
         if logits is None:
             with torch.no_grad():
                 ids = moved_to(self._weight.device, ids)
-                logits = self._model(ids, past_key_values=cache, return_dict=True).logits[:, 0]
+                logits = self._model(ids, attention_mask=unmasked, past_key_values=cache, return_dict=True).logits[:, 0]
         self._states = cache.states
         return logits
 

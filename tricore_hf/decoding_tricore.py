@@ -35,8 +35,16 @@ class DecodeStep(nn.Module):
         self.model = model
 
     def forward(self, ids: Tensor, *state: Tensor) -> tuple[Tensor, ...]:
+        return self._read(ids, None, TriCoreCache(unflatten(state)))
+
+    def masked(self, ids: Tensor, unmasked: Tensor, last_output: Tensor, *state: Tensor) -> tuple[Tensor, ...]:
+        """A masked row keeps its state, and repeats its last output."""
         cache = TriCoreCache(unflatten(state))
-        logits = self.model(ids, past_key_values=cache, return_dict=True).logits
+        cache.last_output = last_output
+        return self._read(ids, unmasked, cache)
+
+    def _read(self, ids: Tensor, unmasked: Tensor | None, cache: TriCoreCache) -> tuple[Tensor, ...]:
+        logits = self.model(ids, attention_mask=unmasked, past_key_values=cache, return_dict=True).logits
         return logits[:, 0], cast(Tensor, cache.last_output), *flatten(cache.states)
 
 
@@ -76,12 +84,12 @@ class Wiring:
 
 
 class _Replays:
-    """One model's recorded steps, by the batch size and the ids' dtype. None where there can be none."""
+    """One model's recorded steps, by the batch size, the ids' dtype and the lack of a mask. None for a failure."""
 
     def __init__(self, model: Any) -> None:
         self.wiring, self.config, self.dtype = Wiring(model), model.config, model.dtype
         self.backbone = next(x for x in model.modules() if hasattr(x, "embed_tokens"))  # also under peft
-        self.steps: dict[tuple[int, torch.dtype], Step | None] = {}
+        self.steps: dict[tuple[int, torch.dtype, bool], Step | None] = {}
 
     def checked_state(self, cache: TriCoreCache, rows: int) -> list[Tensor]:
         """Native code trusts its inputs' shapes, dtypes and strides."""
@@ -96,11 +104,11 @@ class _Replays:
 _replays: weakref.WeakKeyDictionary[nn.Module, _Replays] = weakref.WeakKeyDictionary()
 
 
-def _recorded(model: nn.Module, inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> Step | None:
+def _recorded(step: Step, inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> Step | None:
     try:
         from tricore_hf.kernels.replay import Replay
 
-        return Replay(DecodeStep(model), inputs, weights)
+        return Replay(step, inputs, weights)
     except MemoryError:
         raise
     except Exception as error:  # whatever it is, decoding can go on
@@ -113,8 +121,11 @@ def _is_watched() -> bool:
     return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0 or torch.is_autocast_enabled("cpu")
 
 
-def replayed_logits(model: Any, ids: Tensor, cache: TriCoreCache) -> Tensor | None:
-    """Advance the cache by ids [B, 1] without gradients, and return the logits [B, vocab]. None if it cannot."""
+def replayed_logits(model: Any, ids: Tensor, cache: TriCoreCache, unmasked: Tensor | None = None) -> Tensor | None:
+    """Advance the cache by ids [B, 1] without gradients, and return the logits [B, vocab]. None if it cannot.
+
+    `unmasked` is booleans [B, 1] on the CPU.
+    """
     rows = ids.shape[0]
     if _is_watched() or not ids.is_cpu or rows > MOST_REPLAYED_ROWS or backend_name(_CPU) != "numba":
         return None
@@ -125,16 +136,19 @@ def replayed_logits(model: Any, ids: Tensor, cache: TriCoreCache) -> Tensor | No
     drops_out = known.config.dropout and known.backbone.training
     if known.dtype not in (torch.float32, torch.bfloat16) or drops_out or known.wiring.has_hooks(model):
         return None
-    check_token_ids(ids, known.config.vocab_size)
-    state = known.checked_state(cache, rows)
+    check_token_ids(ids if unmasked is None else ids * unmasked, known.config.vocab_size)
+    inputs = [ids.contiguous(), *known.checked_state(cache, rows)]
     cache.bind(known.backbone)
-    ids = ids.contiguous()
-    if (key := (rows, ids.dtype)) not in known.steps:
-        known.steps[key] = _recorded(model, [ids, *state], known.wiring.weights)
+    if unmasked is not None:
+        earlier = torch.zeros_like(inputs[1])
+        inputs[1:1] = unmasked.contiguous(), earlier if cache.last_output is None else earlier.copy_(cache.last_output)
+    if (key := (rows, ids.dtype, unmasked is None)) not in known.steps:
+        plain = DecodeStep(model)
+        known.steps[key] = _recorded(plain if unmasked is None else plain.masked, inputs, known.wiring.weights)
     if (step := known.steps[key]) is None:
         return None
-    logits, output, *state = step(ids, *state)
+    logits, output, *state = step(*inputs)
     if known.dtype != torch.float32:
         logits, output = logits.to(known.dtype), output.to(known.dtype)
-    cache.advance(unflatten(state), 1, ids, None, output)
+    cache.advance(unflatten(state), 1, ids, unmasked, output)
     return logits

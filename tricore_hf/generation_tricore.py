@@ -188,7 +188,7 @@ class TriCoreGenerationMixin(GenerationMixin):
         if kwargs.get("next_sequence_length") == 1 and inputs_embeds is None and kwargs.get("position_ids") is None:
             # The library's general version inspects signatures at every token, for a fifth of a small model's time.
             passed_on = {name: x for name, x in kwargs.items() if name not in _NOT_FOR_FORWARD}
-            if may_replay and kwargs.get("attention_mask") is None and not kwargs.get("is_first_iteration"):
+            if may_replay and not kwargs.get("is_first_iteration"):
                 passed_on["is_plain_step"] = True
             return {"input_ids": moved_to(self.device, input_ids[:, -1:]), **passed_on}
         # Transformers drops ids that are given beside embeddings, and the token roles need them.

@@ -141,5 +141,7 @@ def repeated_at_pads(hidden: Tensor, unmasked: Tensor, earlier: Tensor | None) -
     """
     batch, length, width = hidden.shape
     first = hidden.new_zeros(batch, width) if earlier is None else earlier.to(hidden)
+    if length == 1:
+        return torch.where(unmasked.to(hidden.device)[..., None], hidden, first[:, None])
     sources = (unmasked.to(hidden.device) * torch.arange(1, length + 1, device=hidden.device)).cummax(1).values
     return torch.cat([first[:, None], hidden], 1).gather(1, sources[..., None].expand(-1, -1, width))

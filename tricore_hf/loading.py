@@ -27,6 +27,7 @@ from tricore_hf.data.corpus.locations import is_hub_name
 from tricore_hf.devices import pick_device
 from tricore_hf.pretrained import SHIPPED, pretrained_path
 from tricore_hf.publishing_tricore import TOKENIZER_FILES
+from tricore_hf.quantisation import Precision, quantized
 from tricore_hf.run_files import say_which_model
 
 
@@ -50,9 +51,11 @@ def locate(name: str | os.PathLike[str]) -> str:
     raise FileNotFoundError(f"No such folder: {name}.")
 
 
-def load_model(checkpoint: str, device: str | None = None) -> tuple[PreTrainedModel, Any]:
+def load_model(
+    checkpoint: str, device: str | None = None, quantize: Precision | None = None
+) -> tuple[PreTrainedModel, Any]:
     """The model, on the device that `pick_device` gives, and its tokenizer. No code from the checkpoint is run."""
-    chosen, model = pick_device(device), load_weights(checkpoint)
+    chosen, model = pick_device(device), load_weights(checkpoint, quantize=quantize)
     tokenizer = load_tokenizer(checkpoint)
     ids, size = max(tokenizer.get_vocab().values(), default=-1) + 1, model.config.get_text_config().vocab_size
     if ids > size:
@@ -63,8 +66,12 @@ def load_model(checkpoint: str, device: str | None = None) -> tuple[PreTrainedMo
     return model.to(chosen), tokenizer
 
 
-def load_weights(checkpoint: str, dtype: torch.dtype | None = None) -> PreTrainedModel:
+def load_weights(
+    checkpoint: str, dtype: torch.dtype | None = None, quantize: Precision | None = None
+) -> PreTrainedModel:
     """The model of a run, a Transformers or peft folder, a shipped checkpoint or a Hub repository, on the CPU."""
+    if quantize is not None:
+        return quantized(load_weights(checkpoint, dtype), quantize)
     source = locate(checkpoint)
     if os.path.isdir(source):
         _check_folder(Path(source))

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -56,6 +56,10 @@ class CausalLMOutputWithGates(CausalLMOutputWithPast):
 @dataclass
 class TokenClassifierOutputWithPast(TokenClassifierOutput):
     past_key_values: TriCoreCache | None = None
+
+    @property
+    def cache(self) -> TriCoreCache | None:
+        return self.past_key_values
 
 
 class TokenRoles(nn.Module):
@@ -336,15 +340,15 @@ class TriCoreForCausalLM(TriCorePreTrainedModel, TriCoreGenerationMixin):
                 without gradients, a long input is read in pieces.
             shift_labels: [B, T], in place of `labels`. The logits at an unmasked t are scored against shift_labels[t].
             write_weights: [B, T], for a piece of longer rows: its columns of the whole rows' `penalty_weights`.
-            is_plain_step: From `generate`, for one unmasked token a row, of which it needs only the logits.
+            is_plain_step: From `generate`, for one generated token a row, of which it needs only the logits.
 
         The other arguments are those of `TriCoreModel.forward`.
         """
         if isinstance(logits_to_keep, int) and logits_to_keep < 0:
             raise ValueError(f"logits_to_keep must be at least 0, got {logits_to_keep}.")
         cache = pick_cache(past_key_values, cache)
-        is_plain_step = kwargs.pop("is_plain_step", False)
-        if is_plain_step and input_ids is not None and (logits := replayed_logits(self, input_ids, cache)) is not None:
+        is_step = kwargs.pop("is_plain_step", False) and input_ids is not None
+        if is_step and (logits := replayed_logits(self, cast(Tensor, input_ids), cache, attention_mask)) is not None:
             return CausalLMOutputWithPast(logits=logits[:, None], **{CACHE_NAME: cache})
         inputs = {"input_ids": input_ids, "inputs_embeds": inputs_embeds, "position_ids": position_ids}
         # Not a named parameter, or Trainer would evaluate the loss only on batches that have both kinds of labels.

@@ -83,11 +83,7 @@ def _in_fp32(weight: Tensor) -> nn.Parameter:
     return nn.Parameter(weight.detach().to(torch.float32, copy=True), requires_grad=False)
 
 
-def quantized(model: Any, precision: Precision) -> Any:
-    """A copy of a `TriCoreForCausalLM` for inference, which exchanges states with the original.
-
-    Its head has 8 bits in either case. The gates' matrices, and any whose inputs are no multiple of 32, stay in fp32.
-    """
+def check_quantisable(model: Any, precision: Precision) -> None:
     if precision not in get_args(Precision):
         raise ValueError(f"quantize must be int8 or int4, got {precision!r}.")
     if model.config.model_type != "tricore":
@@ -97,6 +93,14 @@ def quantized(model: Any, precision: Precision) -> Any:
     is_quantised = any(isinstance(x, QuantisedLinear) for x in model.modules())
     if is_quantised or not all(x.is_floating_point() and not x.is_meta for x in model.parameters()):
         raise ValueError("This model is already quantised, or offloaded. Load it plainly.")
+
+
+def quantized(model: Any, precision: Precision) -> Any:
+    """A copy of a `TriCoreForCausalLM` for inference, which exchanges states with the original.
+
+    Its head has 8 bits in either case. The gates' matrices, and any whose inputs are no multiple of 32, stay in fp32.
+    """
+    check_quantisable(model, precision)
     replaced: dict[int, Any] = {
         id(x): QuantisedLinear(x, "int8" if x is model.get_output_embeddings() else precision)
         for name, x in model.named_modules()

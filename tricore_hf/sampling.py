@@ -56,7 +56,8 @@ def stream_settings(model: PreTrainedModel, base: GenerationConfig | None, chang
         setattr(config, name, value)
     if refused := unstreamable_setting(config):
         raise ValueError(f"A stream cannot generate with {refused}={getattr(config, refused)}. Use model.generate.")
-    if config.max_new_tokens is None:
+    config.stop_strings = config.stop_strings or None
+    if config.max_new_tokens is None or changes.get("max_length") is not None:
         raise ValueError("Give max_new_tokens. A stream takes no max_length, because it may have read any amount.")
     temperature = 1.0 if config.temperature is None else float(config.temperature)
     if not (config.max_new_tokens >= 0 and temperature >= 0):

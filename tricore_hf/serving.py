@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable
 from contextlib import ExitStack, chdir
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from transformers.utils.import_utils import is_serve_available
@@ -18,6 +19,7 @@ from transformers.utils.import_utils import is_serve_available
 from tricore_hf.devices import pick_device
 from tricore_hf.loading import load_model, locate
 from tricore_hf.modeling_tricore import TriCoreForCausalLM
+from tricore_hf.quantisation import Precision, check_quantisable, quantized
 
 
 class _RegisteringDevice(str):
@@ -26,11 +28,22 @@ class _RegisteringDevice(str):
     Newer servers load the model in a fresh process and offer no hook there. Their settings reach it as a pickle.
     """
 
-    def __new__(cls, name: str) -> "_RegisteringDevice":
+    _quantize: Precision | None
+
+    def __new__(cls, name: str, quantize: Precision | None) -> "_RegisteringDevice":
         from transformers.cli.serving import model_manager
 
-        model_manager.transformers.TriCoreForCausalLM = TriCoreForCausalLM
-        return super().__new__(cls, name)
+        def load(*args: Any, **kwargs: Any) -> Any:
+            model = TriCoreForCausalLM.from_pretrained(*args, **kwargs)
+            return model if quantize is None else quantized(model, quantize)
+
+        model_manager.transformers.TriCoreForCausalLM = SimpleNamespace(from_pretrained=load)
+        self = super().__new__(cls, name)
+        self._quantize = quantize
+        return self
+
+    def __getnewargs__(self) -> tuple[Any, ...]:
+        return str(self), self._quantize
 
 
 def _is_loopback(host: str, port: int) -> bool:
@@ -43,7 +56,14 @@ def _is_loopback(host: str, port: int) -> bool:
     return all(ipaddress.ip_address(x[4][0]).is_loopback for x in addresses)
 
 
-def serve(checkpoint: str, host: str, port: int, device: str | None, say: Callable[[str], Any]) -> None:
+def serve(
+    checkpoint: str,
+    host: str,
+    port: int,
+    device: str | None,
+    say: Callable[[str], Any],
+    quantize: Precision | None = None,
+) -> None:
     """Serve this one model until the process is stopped. No code from the checkpoint is run."""
     if not is_serve_available():
         raise ValueError('Serving needs more libraries: pip install "tricore-hf[serve]"')
@@ -51,6 +71,8 @@ def serve(checkpoint: str, host: str, port: int, device: str | None, say: Callab
 
     is_private, chosen = _is_loopback(host, port), pick_device(device)
     model, tokenizer = load_model(checkpoint, "cpu")
+    if quantize is not None:
+        check_quantisable(model, quantize)
     source = locate(checkpoint)
     name = source if os.path.exists(os.path.expanduser(checkpoint)) else checkpoint
     with ExitStack() as stack:
@@ -72,4 +94,4 @@ def serve(checkpoint: str, host: str, port: int, device: str | None, say: Callab
             say("It has no chat template, so only /v1/completions will answer.")
         if not is_private:
             say(f"Anyone who can reach {host} can use this server: it asks for no key.")
-        Serve(name, device=_RegisteringDevice(str(chosen)), host=host, port=port, log_level="warning")
+        Serve(name, device=_RegisteringDevice(str(chosen), quantize), host=host, port=port, log_level="warning")

@@ -136,6 +136,8 @@ class TriCoreStream:
         return self.cache.without_filler(ids, unmasked_positions(attention_mask, ids))
 
     def _read(self, ids: Tensor, unmasked: Tensor | None) -> Tensor:
+        if ids.shape[1] == 1:
+            return self._decoder(ids, self.cache, unmasked)
         if unmasked is not None:
             ids, unmasked = move_pads_left(ids * unmasked, unmasked)
         check_token_ids(ids, self.model.config.vocab_size)

@@ -1,6 +1,7 @@
 """`tricore serve` on the loopback address, with OpenAI's own client."""
 
 import logging
+import pickle
 import re
 import socket
 import threading
@@ -131,3 +132,14 @@ def test_a_model_that_the_server_cannot_find_or_read_is_handed_over_under_its_na
     main(["serve", typed])
     assert handed[0] == kind
     torch.testing.assert_close(handed[1], load_model(typed, "cpu")[0].state_dict())
+
+
+def test_the_servers_process_loads_the_quantised_model(tmp_path, monkeypatch):
+    from transformers.cli.serving.model_manager import transformers
+
+    make_text_model(num_hidden_layers=1, hidden_size=32).save_pretrained(tmp_path)
+    sent = pickle.dumps(serving._RegisteringDevice("cpu", "int8"))
+    monkeypatch.delattr(transformers, "TriCoreForCausalLM")
+    assert pickle.loads(sent) == "cpu"
+    assert transformers.TriCoreForCausalLM.from_pretrained(tmp_path).lm_head.packed.dtype == torch.int8
+    serving._RegisteringDevice("cpu", None)

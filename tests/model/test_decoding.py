@@ -1,45 +1,35 @@
-"""Single tokens through `TriCoreStream`: plain, graphed or compiled, they give the model's own logits."""
+"""Single tokens through `TriCoreStream`: plain, replayed, graphed or compiled, they give the model's own logits."""
 
-import copy
+from unittest import mock
 
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
 from tests.model.helpers import TEXT_BLOCK, VOCAB, assert_close, cache_after, make_model, random_ids
-from tricore_hf import TriCoreStream, decoding
+from tricore_hf import TriCoreBlock, TriCoreStream, decoding
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def no_plain_calls():
+    return mock.patch.object(TriCoreBlock, "forward", side_effect=AssertionError("a plain call"))
 
 
 def feed_singly(stream, ids):
     return torch.stack([stream.feed(token) for token in ids.split(1, 1)], 1)
 
 
-@pytest.fixture
-def compilations(monkeypatch):
-    """Records each compilation, and puts the plain step in its place."""
-    batches = []
-
-    def compile_step(model, ids, state):
-        batches.append(len(ids))
-        return torch.no_grad()(decoding.DecodeStep(model))
-
-    monkeypatch.setattr(decoding, "compile_step", compile_step)
-    return batches
-
-
 @pytest.mark.parametrize("batch", [1, 3])
 @pytest.mark.parametrize("where", DEVICES)
-def test_the_compiled_step_equals_one_pass_and_follows_the_weights(where, batch):
+def test_the_fast_step_equals_one_pass_and_follows_the_weights(where, batch):
     settings = TEXT_BLOCK | {"tie_word_embeddings": True} if batch > 1 else {}
     model, ids = make_model(where, torch.float32, **settings), random_ids(batch, 30, where)
     stream = TriCoreStream(model, compile=True)
     start = feed_singly(stream, ids[:, :10])
     branch = stream.cache.detach()
-    forward, model.forward = model.forward, None  # nothing may fall back to plain calls
-    rest = feed_singly(stream, ids[:, 10:])
-    model.forward = forward
+    with no_plain_calls():
+        rest = feed_singly(stream, ids[:, 10:])
     assert_close(torch.cat([start, rest], 1), model(ids).logits)
     assert_close(branch.states, cache_after(model, ids[:, :10]).states)
     assert torch.equal(stream.cache.checksum, cache_after(model, ids).checksum)
@@ -61,66 +51,54 @@ def test_single_tokens_mix_with_longer_feeds_and_a_replaced_state(where):
         stream.feed(ids[:, :1])
 
 
-def test_only_a_long_decode_compiles(compilations, monkeypatch):
+@pytest.mark.gpu
+def test_only_a_long_decode_compiles(monkeypatch):
+    compilations = mock.Mock(side_effect=lambda model, *_: torch.no_grad()(decoding.DecodeStep(model)))
+    monkeypatch.setattr(decoding, "compile_step", compilations)
     monkeypatch.setattr(decoding, "COMPILE_AFTER_TOKENS", 30)
-    stream, ids = TriCoreStream(make_model()), random_ids(2, 40)
+    stream, ids = TriCoreStream(make_model("cuda")), random_ids(2, 40)
     stream.feed(random_ids(2, 100))
     feed_singly(stream, ids[:, :29])
-    assert compilations == []
+    assert compilations.call_count == 0
     feed_singly(stream, ids[:, 29:])
-    assert compilations == [2]
+    assert compilations.call_count == 1
     with pytest.raises(ValueError, match="outside the vocabulary"):
         stream.feed(torch.full((2, 1), VOCAB))
 
 
-def test_a_converted_model_is_compiled_again(compilations):
-    model, ids = make_model(), random_ids(1, 3)
-    stream = TriCoreStream(model, compile=True)
-    feed_singly(stream, ids)
-    model.float()
-    assert feed_singly(stream, ids).dtype == torch.float32
-    assert compilations == [1, 1]
-
-
-def test_hooks_keep_being_called(compilations):
-    model, calls = make_model(), []
-    model.model.layers[0].register_forward_hook(lambda *_: calls.append(1))
-    feed_singly(TriCoreStream(model, compile=True), random_ids(1, 5))
-    assert (len(calls), compilations) == (5, [])
+def norm_of(model):
+    return model.base_model.model.model.norm
 
 
 CHANGES = {
     "a hook": lambda model: model.lm_head.register_forward_hook(lambda module, given, output: -output),
     "a module": lambda model: setattr(model.base_model.model.model, "norm", torch.nn.Identity()),
+    "a forward": lambda model: setattr(norm_of(model), "forward", torch.neg),
+    "a setting": lambda model: setattr(norm_of(model), "eps", 1.0),
+    "the config": lambda model: setattr(model.config, "enable_delta_rule", False),
     "a parameter": lambda model: setattr(model.lm_head, "weight", torch.nn.Parameter(-model.lm_head.weight)),
+    "a parameter's data": lambda model: setattr(norm_of(model).bias, "data", norm_of(model).bias + 1),
+    "the dtype": lambda model: model.double(),
     "another adapter": lambda model: model.set_adapter("other"),
+    "a scaled adapter": lambda model: model.base_model.model.model.layers[0].out_proj.scale_layer(3),
+    "a merged adapter": lambda model: model.merge_adapter(),
     "no adapter": lambda model: model.disable_adapter_layers(),
 }
 
 
 @pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
-def test_a_sped_up_step_notices_a_changed_model(change, monkeypatch):
-    def frozen_step(model, ids, state):
-        return torch.no_grad()(decoding.DecodeStep(copy.deepcopy(model)))
-
-    monkeypatch.setattr(decoding, "compile_step", frozen_step)
+@pytest.mark.parametrize("where", DEVICES)
+def test_the_fast_step_notices_a_changed_model(where, change):
     lora = LoraConfig(target_modules=["out_proj"], init_lora_weights=False)
-    model, ids = get_peft_model(make_model(num_hidden_layers=1), lora), random_ids(1, 8)
+    model, ids = get_peft_model(make_model(where, torch.float32, num_hidden_layers=1), lora), random_ids(1, 30, where)
     model.add_adapter("other", lora)
-    stream = TriCoreStream(model, compile=True)
-    feed_singly(stream, ids[:, :4])
+    stream = TriCoreStream(model)
+    feed_singly(stream, ids[:, :24])
+    with no_plain_calls():
+        feed_singly(stream, ids[:, 24:26])
     change(model)
-    expected = model(ids[:, 4:], past_key_values=stream.cache.detach()).logits
-    assert_close(feed_singly(stream, ids[:, 4:]), expected)
-
-
-def test_decoding_goes_on_where_no_compiler_is_installed(monkeypatch):
-    model, ids, warnings = make_model(num_hidden_layers=1), random_ids(1, 5), []
-    monkeypatch.setattr(decoding.logger, "warning", warnings.append)
-    with torch._inductor.config.patch({"cpp.cxx": (None, "no-such-compiler"), "fx_graph_cache": False}):
-        assert_close(feed_singly(TriCoreStream(model, compile=True), ids), model(ids).logits)
-    assert len(warnings) == 1
-    assert "without compiling" in warnings[0]
+    expected = model(ids[:, 26:], past_key_values=stream.cache.detach()).logits
+    assert_close(feed_singly(stream, ids[:, 26:]), expected, torch.float32)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from transformers import GenerationConfig
 
 from tests.model.helpers import NO_ROLES, VOCAB, assert_close, assert_equal, cache_after, make_model, random_ids
-from tricore_hf import TriCoreCache, TriCoreStream, decoding, inputs_tricore
+from tricore_hf import TriCoreCache, TriCoreStream, inputs_tricore
 from tricore_hf.data.tokenizers import byte_tokenizer
 
 
@@ -66,11 +66,10 @@ def test_an_interrupted_call_reads_nothing(method, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("last", ["feed", "score", "generate", "a sped-up step"])
-def test_a_saved_stream_goes_on_exactly(last, dtype, tmp_path, monkeypatch):
-    monkeypatch.setattr(decoding, "compile_step", lambda model, *_: torch.no_grad()(decoding.DecodeStep(model)))
+@pytest.mark.parametrize("last", ["feed", "score", "generate"])
+def test_a_saved_stream_goes_on_exactly(last, dtype, tmp_path):
     model, ids = make_model(dtype=dtype), random_ids(2, 6)
-    stream = fed(model, ids, compile=last == "a sped-up step")
+    stream = fed(model, ids)
     getattr(stream, last)(ids) if last in ("feed", "score") else generated(stream, 4)
     stream.notes["offset"] = 12
     stream.save(tmp_path / "stream")
@@ -203,3 +202,15 @@ def test_settings_that_a_stream_cannot_follow_are_refused(settings, cause):
 def test_continuous_batching_is_refused():
     with pytest.raises(NotImplementedError, match=r"TriCoreCache\.join"):
         make_model().generate_batch([[1, 2]])
+
+
+def test_the_last_stream_may_leave_and_a_state_may_go_into_a_new_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    stream = fed(make_model(), random_ids(2, 3))
+    stream.save("~/new/state")
+    assert (tmp_path / "new" / "state").is_file()
+    assert TriCoreCache.load("~/new/state").batch_size == 2
+    with pytest.raises(TypeError, match=r"such as stream\.cache"):
+        TriCoreCache.join([stream])
+    stream.cache.batch_select_indices([])
+    assert stream.cache.split() == []

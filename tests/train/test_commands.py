@@ -16,6 +16,7 @@ from tricore_hf.commands.inspect import draw_gates
 from tricore_hf.commands.parser import Parser
 from tricore_hf.commands.train import parse
 from tricore_hf.data.tasks.programs import Mutation
+from tricore_hf.quantisation import QuantisedLinear
 from tricore_hf.train.recipe import Recipe
 from tricore_hf.train.record import read_record
 
@@ -216,3 +217,13 @@ def test_inspect_draws_the_closed_gates_of_the_roles(tricore, mutation_run, tmp_
     assert (rows["write gate, head 1"] == 0).tolist() == [False, False, True, False, True]
     assert (rows["trace gate, head 4"] == 0).tolist() == [False, False, True, False, False]
     assert list(sum(rows[f"hop weight, hop {i}"] for i in (1, 2, 3))) == pytest.approx([1] * 5)
+
+
+@pytest.mark.parametrize("command", ["generate", "score", "evaluate"])
+def test_a_command_runs_the_quantised_model(command, tricore, train, run, text_file, monkeypatch):
+    train("--steps=2")
+    used, forward = set(), QuantisedLinear.forward
+    monkeypatch.setattr(QuantisedLinear, "forward", lambda self, x: used.add(self.packed.dtype) or forward(self, x))
+    options = {"generate": ["--prompt=a", "--max_new_tokens=2"], "score": [text_file], "evaluate": []}[command]
+    assert tricore(command, run, *options, "--quantize=int4")
+    assert used == {torch.uint8, torch.int8}

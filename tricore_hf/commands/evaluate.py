@@ -26,6 +26,7 @@ def run(
     context: int | None = None,
     max_tokens: int | None = None,
     task: dict[str, int] | None = None,
+    quantize: Literal["int8", "int4"] | None = None,
     device: str | None = None,
     dtype: Literal["float32", "bfloat16", "float16", "fp32", "bf16", "fp16"] = "float32",
 ) -> None:
@@ -49,6 +50,7 @@ def run(
         context: Tokens in each window. By default a run's own, and otherwise 1,024 or the model's limit if lower.
         max_tokens: Score only this many tokens from the start of the text.
         task: Changes to the track's task, as in `--task.gap 48`.
+        quantize: Round the large matrices to this many bits first.
         device: Where to run, such as cpu or cuda:1. By default a CUDA GPU if there is one, and otherwise the CPU.
         dtype: The precision of the weights. bfloat16 halves a large model's memory.
     """
@@ -70,7 +72,8 @@ def run(
     from tricore_hf.train.example_evaluation import evaluate_examples
 
     precision = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}.get(dtype, dtype)
-    shared: dict[str, Any] = {"device": device, "dtype": precision, "report": partial(print, file=sys.stderr)}
+    shared: dict[str, Any] = {"device": device, "dtype": precision, "quantize": quantize}
+    shared["report"] = partial(print, file=sys.stderr)
     location = examples if text is None else text
     corpus = None if location is None else Corpus(location, *reading)
     _, recipe = record_and_recipe(locate(checkpoint))

@@ -2,6 +2,7 @@
 
 import math
 import os
+from typing import Literal
 
 from tricore_hf.commands.states import StateFiles
 
@@ -25,6 +26,7 @@ def run(
     seed: int | None = None,
     samples: int | None = None,
     compile: bool = False,
+    quantize: Literal["int8", "int4"] | None = None,
     device: str | None = None,
 ) -> None:
     """Continue a prompt. Settings that are not given come from the checkpoint's generation config.
@@ -45,8 +47,8 @@ def run(
         top_p: Sample only among the likeliest tokens that together have this probability.
         seed: Makes sampling repeatable.
         samples: How many continuations to make, as one batch. A single one is printed as it comes.
-        compile: Whether to compile TriCore's step at once, instead of when enough tokens have repaid it. A
-            beam search runs uncompiled.
+        compile: On a GPU, whether to compile TriCore's step at once, instead of when enough tokens have repaid it.
+        quantize: Round the large matrices to this many bits, which makes decoding on a CPU faster.
         device: Where to run, such as cpu or cuda:1. By default a CUDA GPU if there is one, and otherwise the CPU.
     """
     limits = {
@@ -80,7 +82,7 @@ def run(
     from tricore_hf.loading import load_model
 
     states = StateFiles(load_state, save_state)
-    model, tokenizer = load_model(checkpoint, device)
+    model, tokenizer = load_model(checkpoint, device, quantize)
     settings = {"max_new_tokens": max_new_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p}
     continuer = Continuer(model, tokenizer, states, chat, system or None, compile or None, samples)
     if seed is not None:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
-from typing import IO, TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, Literal
 
 from tricore_hf.commands.parser import Parser
 from tricore_hf.commands.states import StateFiles
@@ -41,6 +41,7 @@ def run(
     save_state: str | None = None,
     text_encoding: str | None = None,
     overwrite: bool = False,
+    quantize: Literal["int8", "int4"] | None = None,
     device: str | None = None,
 ) -> None:
     """Write one JSON object for each line of a text, with the bits per byte that the model needs for it.
@@ -54,6 +55,7 @@ def run(
             `load_state`, it need not exist yet, and earlier scores in `output` are added to.
         text_encoding: The text's encoding, such as cp1252 or utf-16. By default UTF-8.
         overwrite: Whether to replace an `output` that is not this command's own earlier one.
+        quantize: Round the large matrices to this many bits first.
         device: Where to run, such as cpu or cuda:1. By default a CUDA GPU if there is one, and otherwise the CPU.
     """
     source = None if file in (None, "-") else Path(str(file)).expanduser()
@@ -74,7 +76,7 @@ def run(
 
     states = StateFiles(load_state, save_state)
     with _output(output, overwrite, states.is_one_file) as open_output:
-        model, tokenizer = load_model(checkpoint, device)
+        model, tokenizer = load_model(checkpoint, device, quantize)
         stream = states.open(model)
         scorer = LineScorer(stream, tokenizer, stream.notes.get("lines", 0) if source is None else 0)
         ranking, damaged = MostUnexpected(top or 1), 0

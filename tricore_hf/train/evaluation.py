@@ -18,6 +18,7 @@ from tricore_hf.data.tokenizers import leading_tokens
 from tricore_hf.devices import pick_device
 from tricore_hf.loading import load_tokenizer, load_weights, locate
 from tricore_hf.prompts import check_length
+from tricore_hf.quantisation import Precision
 from tricore_hf.train.recipe import Recipe
 from tricore_hf.train.record import RECORD_NAME, Record, read_record
 from tricore_hf.train.scoring import predict
@@ -108,6 +109,7 @@ def evaluate_model(
     task: Mapping[str, int] | None = None,
     device: str | None = None,
     dtype: str = "float32",
+    quantize: Precision | None = None,
     report: Callable[[str], None] = print,
 ) -> Metrics:
     """A model's scores: on text, its loss, perplexity, bits per byte and accuracy.
@@ -120,6 +122,7 @@ def evaluate_model(
         task: Changes to a track's task.
         device: Where to run.
         dtype: The precision of the weights, such as bfloat16.
+        quantize: The bits to round its large matrices to.
         report: Is told what was read, and whether a run was trained on it.
     """
     (record, recipe), chosen = record_and_recipe(locate(name)), pick_device(device)
@@ -131,7 +134,7 @@ def evaluate_model(
     _check_request(recipe, corpus, context, max_tokens, bool(task))
     if corpus is not None:
         _ = corpus.listing  # a mistyped path is found before a large model is loaded
-    model, tokenizer = load_weights(name, getattr(torch, dtype)).to(chosen), load_tokenizer(name)
+    model, tokenizer = load_weights(name, getattr(torch, dtype), quantize).to(chosen), load_tokenizer(name)
     if recipe and not recipe.is_text:
         return _score_task(model, tokenizer, recipe, task)
     check_scorable(name, model, tokenizer)

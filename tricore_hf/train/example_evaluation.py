@@ -23,6 +23,7 @@ from tricore_hf.data.examples.store import Examples, load_examples
 from tricore_hf.devices import pick_device
 from tricore_hf.loading import load_tokenizer, load_weights, locate
 from tricore_hf.prompts import check_length
+from tricore_hf.quantisation import Precision
 from tricore_hf.train.evaluation import check_scorable, record_and_recipe
 from tricore_hf.train.files import check_output, output_file
 from tricore_hf.train.recipe import Recipe
@@ -97,6 +98,7 @@ def evaluate_examples(
     overwrite: bool = False,
     device: str | None = None,
     dtype: str = "float32",
+    quantize: Precision | None = None,
     report: Callable[[str], None] = print,
 ) -> Metrics:
     """A model's exact match, the share of the commonest answer, and the loss of the completions.
@@ -109,6 +111,7 @@ def evaluate_examples(
         overwrite: Whether to replace a file that this command did not write.
         device: Where to run.
         dtype: The precision of the weights, such as bfloat16.
+        quantize: The bits to round its large matrices to.
         report: Is told what was read, and whether the run was trained on it.
     """
     chosen, (record, recipe) = pick_device(device), record_and_recipe(locate(name))
@@ -118,7 +121,7 @@ def evaluate_examples(
         given = _read(Corpus(examples) if isinstance(examples, str) else examples, columns or Columns(), recipe)
     elif recipe is None or recipe.examples is None:
         raise ValueError(f"{name} was not trained on examples, so it has none held out. Name some with --examples.")
-    model, tokenizer = load_weights(name, getattr(torch, dtype)).to(chosen), load_tokenizer(name)
+    model, tokenizer = load_weights(name, getattr(torch, dtype), quantize).to(chosen), load_tokenizer(name)
     check_scorable(name, model, tokenizer)
     more: Metrics = {}
     if examples is None and recipe is not None:

@@ -171,7 +171,7 @@ def tiles(height: int) -> list[Tile]:
 def _weight_vectors(dtype: torch.dtype, row: Value, scales: Value, start: Value, mask: Value | None) -> list[Value]:
     if dtype == torch.uint8:
         pairs = (row + (start >> 1)).load(vector_of(INT8)).cast("sext", INT32)
-        scale = _from_bf16((scales + (start >> 4)).load(INT16)).spread()
+        scale = _from_bf16((scales + (start >> 4)).load(INT16).spread())
         return [_from_integer(x) * scale for x in ((pairs << 28) >> 28, pairs >> 4)]
     if dtype == torch.float32:
         return [(row + start * 4).load_lanes(mask)]

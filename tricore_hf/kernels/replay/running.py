@@ -100,7 +100,10 @@ class Replay:
         self._check(function, inputs, _TOLERANCE[results[0].dtype])
 
     def _check(self, function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor], tolerance: float) -> None:
-        """The recording was made on zeros, so this finds any value that reached it past the dispatcher."""
+        """The recording was made on zeros, so other inputs find any value that reached it past the dispatcher."""
+        seeded = torch.Generator().manual_seed(0)
+        inputs = [torch.empty(x.shape, dtype=x.dtype, device="cpu") for x in inputs]
+        inputs = [x.normal_(std=0.1, generator=seeded) if x.is_floating_point() else x.fill_(1) for x in inputs]
         with torch.no_grad(), Tracing():
             results = function(*inputs)
         errors = [(x - y).norm() / y.norm() for x, y in zip(self(*inputs), results, strict=True)]
