@@ -14,6 +14,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from .backends_tricore import operators_for
 from .cache_tricore import layer_state_shapes
 from .configuration_tricore import TriCoreConfig
+from .linear_tricore import is_plain_linear, is_unobserved, project
 from .ops_tricore import START, TORCH_OPERATORS, is_traced
 
 SMALL_INIT_STD = 0.02
@@ -53,30 +54,25 @@ class MLP(nn.Module):
         if torch.compiler.is_compiling() and self.training and torch.is_grad_enabled():
             # Fused into the backward pass, redoing the activation is all but free, and its output need not be kept.
             return checkpoint(self._finish, self.up(x), use_reentrant=False)
-        return self._finish(self.up(x))
+        return self._finish(project(self.up, x))
 
     def _finish(self, hidden: Tensor) -> Tensor:
         if self.gated:
             gate, value = hidden.chunk(2, -1)
-            return self.down(self.activation(gate) * value)
-        return self.down(self.activation(hidden))
+            return project(self.down, self.activation(gate) * value)
+        return project(self.down, self.activation(hidden))
 
 
-def _is_plain(module: nn.Module) -> bool:
-    """Whether nothing, such as a hook, an adapter, a quantiser or offloading, can tell if the module is called."""
-    hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
-    if any(hooks) or "forward" in module.__dict__ or nn.modules.module._has_any_global_hook():
-        return False
-    if type(module) is MLP:
-        return _is_plain(module.up)
-    return type(module) is nn.Linear and type(module.weight) is nn.Parameter and module.bias is not None
+def _can_be_joined(module: nn.Module) -> bool:
+    layer = module.up if type(module) is MLP and is_unobserved(module) else module
+    return is_plain_linear(layer) and layer.bias is not None
 
 
 def _applied_together(x: Tensor, modules: list[Any]) -> list[Tensor]:
     """Each MLP's or linear layer's output. On a CPU, a thin product and its two gradients are mostly overhead."""
     is_worthwhile = len(modules) > 1 and modules[0].training and x.is_cpu and not is_traced()
-    if not is_worthwhile or not all(map(_is_plain, modules)):
-        return [module(x) for module in modules]
+    if not is_worthwhile or not all(map(_can_be_joined, modules)):
+        return [project(module, x) for module in modules]
     layers = [module.up if isinstance(module, MLP) else module for module in modules]
     weight, bias = torch.cat([layer.weight for layer in layers]), torch.cat([layer.bias for layer in layers])
     parts = functional.linear(x, weight, bias).split([layer.out_features for layer in layers], -1)
@@ -124,7 +120,7 @@ class Lookback(nn.Module):
         return (
             summary.lerp(before, self.delay.to(summary.dtype)),
             torch.addcmul(u, self.address_mix.to(u.dtype), context),
-            self.gate_proj(context).unflatten(-1, (-1, 2)),
+            project(self.gate_proj, context).unflatten(-1, (-1, 2)),
         )
 
 
@@ -237,7 +233,7 @@ class TriCoreBlock(GradientCheckpointingLayer):
         normed = self.input_norm(hidden_states)
         u = _as_products_take_it(normed)
         summary, surprise, last_h = operators.surprise_scan(
-            self.surprise_proj(u).view(batch, length, 2, -1),
+            project(self.surprise_proj, u).view(batch, length, 2, -1),
             self.base_decay.to(exact).sigmoid(),
             h,
             events,
@@ -251,7 +247,7 @@ class TriCoreBlock(GradientCheckpointingLayer):
         z = summary.to(hidden_states.dtype)
 
         if config.enable_fast_weight:
-            addresses = self.address_proj(addressed).view(batch, length, 4, *p.shape[1:])
+            addresses = project(self.address_proj, addressed).view(batch, length, 4, *p.shape[1:])
             write_keys, values, read_keys, p = operators.trace_scan(addresses, gates.trace, p, events)
             recalled, fast = operators.memory(
                 write_keys,
@@ -265,7 +261,7 @@ class TriCoreBlock(GradientCheckpointingLayer):
                 events,
                 config.enable_delta_rule,
             )
-            z = z + self.out_proj(recalled.flatten(2))
+            z = z + project(self.out_proj, recalled.flatten(2))
 
         if config.enable_adaptive_loop:
             features = self.mlp_norm(z) + normed if config.gated_mlp else self.mlp_norm(z)

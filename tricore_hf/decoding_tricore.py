@@ -16,6 +16,7 @@ from .inputs_tricore import check_token_ids
 MOST_REPLAYED_ROWS = 64  # with more, torch's own products outweigh the overhead of its calls
 Step = Callable[..., Sequence[Tensor]]
 _TENSORS_PER_LAYER = len(LayerState._fields)
+_REPLAYED_DTYPES = (torch.float32, torch.bfloat16)
 _CPU = torch.device("cpu")
 
 
@@ -89,11 +90,16 @@ class _Replays:
     def __init__(self, model: Any) -> None:
         self.wiring, self.config, self.dtype = Wiring(model), model.config, model.dtype
         self.backbone = next(x for x in model.modules() if hasattr(x, "embed_tokens"))  # also under peft
+        # Reading a config's field takes microseconds, so all that a token needs of it is worked out here.
+        self.is_possible = self.dtype in _REPLAYED_DTYPES and not (self.config.dropout and self.backbone.training)
+        self.vocab_size, self._shapes = self.config.vocab_size, dict[int, tuple[Any, ...]]()
         self.steps: dict[tuple[int, torch.dtype, bool], Step | None] = {}
 
     def checked_state(self, cache: TriCoreCache, rows: int) -> list[Tensor]:
         """Native code trusts its inputs' shapes, dtypes and strides."""
-        shapes, state = layer_state_shapes(self.config, rows) * self.config.num_hidden_layers, flatten(cache.states)
+        if rows not in self._shapes:
+            self._shapes[rows] = layer_state_shapes(self.config, rows) * self.config.num_hidden_layers
+        shapes, state = self._shapes[rows], flatten(cache.states)
         found = [x.shape if x.dtype is torch.float32 and x.is_cpu and x.is_contiguous() else None for x in state]
         if tuple(found) == shapes:
             return state
@@ -133,10 +139,9 @@ def replayed_logits(model: Any, ids: Tensor, cache: TriCoreCache, unmasked: Tens
         if not all(x.is_cpu and type(x) in (Tensor, nn.Parameter) for x in model.parameters()):
             return None
         known = _replays[model] = _Replays(model)
-    drops_out = known.config.dropout and known.backbone.training
-    if known.dtype not in (torch.float32, torch.bfloat16) or drops_out or known.wiring.has_hooks(model):
+    if not known.is_possible or known.wiring.has_hooks(model):
         return None
-    check_token_ids(ids if unmasked is None else ids * unmasked, known.config.vocab_size)
+    check_token_ids(ids if unmasked is None else ids * unmasked, known.vocab_size)
     inputs = [ids.contiguous(), *known.checked_state(cache, rows)]
     cache.bind(known.backbone)
     if unmasked is not None:

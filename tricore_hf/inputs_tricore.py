@@ -14,7 +14,7 @@ from .ops_tricore import PAD, START, is_traced
 CACHE_NAME = "cache" if any(x.name == "cache" for x in fields(BaseModelOutputWithPast)) else "past_key_values"
 
 # Tokens in one forward call, over all rows: enough to keep the device busy, few enough to bound the activations.
-_PIECE_TOKENS = {"cpu": 2048, "cuda": 65536}
+_PIECE_TOKENS = {"cpu": 1024, "cuda": 65536}
 _SHORTEST_PIECE = 64
 
 

@@ -38,6 +38,7 @@ from .inputs_tricore import (
     repeated_at_pads,
     unmasked_positions,
 )
+from .linear_tricore import project
 from .loss_tricore import IGNORED_LABEL, loss_in_chunks, next_token_targets, penalty_weights, weighted_writes
 from .ops_tricore import RESET_TRACE
 from .publishing_tricore import PublishesItsFolder
@@ -384,7 +385,7 @@ class TriCoreForCausalLM(TriCorePreTrainedModel, TriCoreGenerationMixin):
             hidden = backbone.last_hidden_state
             kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
             keeps_all = isinstance(logits_to_keep, int) and logits_to_keep in (0, hidden.shape[1])
-            logits, loss = self.lm_head(hidden if keeps_all else hidden[:, kept]), None
+            logits, loss = project(self.lm_head, hidden if keeps_all else hidden[:, kept]), None
             if has_labels:
                 features, head = (logits, None) if keeps_all else (hidden, self.lm_head)
                 loss = loss_in_chunks(count, self.loss_function, features, head, targets, vocab_size, **kwargs)

@@ -7,9 +7,9 @@ from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from tricore_hf.devices import has_fast_bf16
+from tricore_hf.linear_tricore import linear
 
 Precision = Literal["int8", "int4"]
 GROUP = 32  # weights of 4 bits that share a scale. Byte j of a group holds weights j and j + 16, low half first.
@@ -47,8 +47,8 @@ def _product(x: Tensor, packed: Tensor, scales: Tensor) -> Tensor:
     dtype = torch.bfloat16 if is_large and has_fast_bf16(x.device) else x.dtype
     levels = levels_of(packed).to(dtype)
     if packed.dtype == torch.int8:
-        return functional.linear(x.to(dtype), levels) * scales.T
-    return functional.linear(x.to(dtype), (levels.unflatten(1, (-1, GROUP)) * scales[..., None]).flatten(1)).to(x.dtype)
+        return linear(x.to(dtype), levels) * scales.T
+    return linear(x.to(dtype), (levels.unflatten(1, (-1, GROUP)) * scales[..., None]).flatten(1)).to(x.dtype)
 
 
 # An operator of its own, so that a replay sees the packed weights and reads only those.

@@ -102,7 +102,7 @@ def test_inspect_draws_the_end_of_a_long_input_that_it_reads_in_pieces(tmp_path,
     monkeypatch.setattr(inspect, "draw_gates", lambda *given: drawn.extend(given) or draw(*given))
     monkeypatch.setattr(inspect, "MAX_TOKENS", 5)
     main(["inspect", folder, "--prompt", text, "--output", str(tmp_path / "gates"), "--device=cpu"])
-    assert max(lengths) == 2048
+    assert max(lengths) == 1024
     assert drawn[0] == list("cdefg")
     assert_close(list(drawn[1]), [x[:, -5:] for x in expected.gates[0]])
     assert drawn[2].endswith("the last 5 of 4,900 tokens")

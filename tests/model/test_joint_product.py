@@ -1,4 +1,4 @@
-"""While training on a CPU, the gates' and the router's first layers are one product, unless anything could tell."""
+"""On a CPU, some layers are joined into one product or go through oneDNN, unless anything could tell."""
 
 import pytest
 import torch
@@ -6,6 +6,7 @@ from torch import nn
 from torch.nn import functional
 
 from tests.model.helpers import FLAGS, TEXT_BLOCK, assert_close, gradients, make_model, random_ids
+from tricore_hf import linear_tricore
 
 LAYERS = ["write_gate", "trace_gate.up", "gate_offset_proj", "router"]
 
@@ -72,3 +73,15 @@ def test_autocast_keeps_one_copy_of_the_normed_input():
     with torch.autocast("cpu", torch.bfloat16):
         model(random_ids(1, 3))
     assert {(x.data_ptr(), x.dtype) for x in inputs} == {(inputs[0].data_ptr(), torch.bfloat16)}
+
+
+@pytest.mark.skipif(not linear_tricore._HAS_ONEDNN, reason="needs AVX-512")
+def test_a_long_input_takes_onednn_only_where_nothing_can_tell(monkeypatch):
+    monkeypatch.setattr(linear_tricore, "_SMALLEST_PRODUCT", 0)
+    model, ids, calls = make_model(dtype=torch.float32, **TEXT_BLOCK), random_ids(2, 40), []
+    expected = model(ids).logits
+    model.model.layers[0].out_proj.register_forward_hook(lambda *_: calls.append("hook"))
+    monkeypatch.setattr(functional, "linear", lambda x, w, b, f=functional.linear: calls.append("MKL") or f(x, w, b))
+    with torch.no_grad():
+        assert_close(model(ids).logits, expected)
+    assert calls == ["MKL", "hook"]

@@ -48,7 +48,7 @@ def test_a_prompt_is_read_in_pieces_by_default(model):
     lengths = []
     model.model.norm.register_forward_pre_hook(lambda _, inputs: lengths.append(inputs[0].shape[1]))
     model.generate(random_ids(1, 5000), max_new_tokens=2)
-    assert lengths == [2048, 2048, 904, 1]
+    assert lengths == [1024] * 4 + [904, 1]
 
 
 @torch.no_grad()

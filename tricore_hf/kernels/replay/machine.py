@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba.core import cgutils
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
@@ -34,7 +34,7 @@ class Machine(NamedTuple):
     address: int
     ctypes: Callable[[int], None]
     tile_height: int
-    library: Any  # owns the code
+    engine: Any  # owns the code
 
 
 def _function(module: Any, name: str, arguments: int) -> list[Value]:
@@ -138,14 +138,20 @@ def _write_entry(module: Any, runners: Sequence[Any]) -> None:
 
 @functools.cache
 def build_machine() -> Machine:
-    """Compiled in memory by Numba's code generator, which does not hold the GIL meanwhile."""
+    """Compiled in memory, for the processor that Numba compiles for."""
     with global_compiler_lock:
-        codegen = cpu_target.target_context.codegen()
-        height = 4 if "+avx512f" in codegen.magic_tuple()[2] else 1  # or a tile's sums would not fit the registers
-        library = codegen.create_library("tricore_replay")
-        module = library.create_ir_module("tricore_replay")
-        functions = rows.pointwise, rows.reduce, rows.fetch, functools.partial(rows.product, rows.tiles(height))
+        triple, cpu, features = cpu_target.target_context.codegen().magic_tuple()
+        height = 4 if "+avx512f" in features else 1  # or a tile's sums would not fit the registers
+        module, product = ir.Module(), functools.partial(rows.product, rows.tiles(height))
+        functions: list[Any] = [rows.pointwise, rows.reduce, rows.fetch, product]
         _write_entry(module, [_write_runner(module, *pair) for pair in zip(KINDS, functions, strict=True)])
-        library.add_ir_module(module)
-        address = library.get_pointer_to_function("replay")
-    return Machine(address, ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address), height, library)
+        target = binding.Target.from_triple(triple).create_target_machine(cpu, features, jit=True)
+        module.triple, module.data_layout = triple, str(target.target_data)
+        code = binding.parse_assembly(str(module))
+        # The loops are vectorised by hand already, so higher levels would only take longer to compile.
+        passes = binding.create_pass_builder(target, binding.create_pipeline_tuning_options(speed_level=1))
+        passes.getModulePassManager().run(code, passes)
+        engine = binding.create_mcjit_compiler(code, target)
+        engine.finalize_object()
+        address = engine.get_function_address("replay")
+    return Machine(address, ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address), height, engine)

@@ -77,7 +77,7 @@ class Operand(NamedTuple):
     """The step and the strides of the outer axes count elements."""
 
     view: View
-    step: int
+    step: float
     strides: Shape
 
 
