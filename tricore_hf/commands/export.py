@@ -21,13 +21,10 @@ def run(
     """
     from tricore_hf.loading import load_weights
     from tricore_hf.onnx import export_onnx
-    from tricore_hf.quantisation import quantized
     from tricore_hf.train.files import check_output, output_file
 
     check_output(output, "export", overwrite)
-    model = load_weights(checkpoint)
-    if quantize is not None:
-        model = quantized(model, quantize)  # here, so that the original's memory is free during the export
+    model = load_weights(checkpoint, quantize=quantize)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it warns of each torchvision operator that it lacks
     try:
         with output_file(output, "export", overwrite) as path:
