@@ -16,6 +16,7 @@ from .inputs_tricore import check_token_ids
 MOST_REPLAYED_ROWS = 64  # with more, torch's own products outweigh the overhead of its calls
 Step = Callable[..., Sequence[Tensor]]
 _TENSORS_PER_LAYER = len(LayerState._fields)
+_REPLAYED_DTYPES = (torch.float32, torch.bfloat16)
 _CPU = torch.device("cpu")
 
 
@@ -35,8 +36,16 @@ class DecodeStep(nn.Module):
         self.model = model
 
     def forward(self, ids: Tensor, *state: Tensor) -> tuple[Tensor, ...]:
+        return self._read(ids, None, TriCoreCache(unflatten(state)))
+
+    def masked(self, ids: Tensor, unmasked: Tensor, last_output: Tensor, *state: Tensor) -> tuple[Tensor, ...]:
+        """A masked row keeps its state, and repeats its last output."""
         cache = TriCoreCache(unflatten(state))
-        logits = self.model(ids, past_key_values=cache, return_dict=True).logits
+        cache.last_output = last_output
+        return self._read(ids, unmasked, cache)
+
+    def _read(self, ids: Tensor, unmasked: Tensor | None, cache: TriCoreCache) -> tuple[Tensor, ...]:
+        logits = self.model(ids, attention_mask=unmasked, past_key_values=cache, return_dict=True).logits
         return logits[:, 0], cast(Tensor, cache.last_output), *flatten(cache.states)
 
 
@@ -76,16 +85,21 @@ class Wiring:
 
 
 class _Replays:
-    """One model's recorded steps, by the batch size and the ids' dtype. None where there can be none."""
+    """One model's recorded steps, by the batch size, the ids' dtype and the lack of a mask. None for a failure."""
 
     def __init__(self, model: Any) -> None:
         self.wiring, self.config, self.dtype = Wiring(model), model.config, model.dtype
         self.backbone = next(x for x in model.modules() if hasattr(x, "embed_tokens"))  # also under peft
-        self.steps: dict[tuple[int, torch.dtype], Step | None] = {}
+        # Reading a config's field takes microseconds, so all that a token needs of it is worked out here.
+        self.is_possible = self.dtype in _REPLAYED_DTYPES and not (self.config.dropout and self.backbone.training)
+        self.vocab_size, self._shapes = self.config.vocab_size, dict[int, tuple[Any, ...]]()
+        self.steps: dict[tuple[int, torch.dtype, bool], Step | None] = {}
 
     def checked_state(self, cache: TriCoreCache, rows: int) -> list[Tensor]:
         """Native code trusts its inputs' shapes, dtypes and strides."""
-        shapes, state = layer_state_shapes(self.config, rows) * self.config.num_hidden_layers, flatten(cache.states)
+        if rows not in self._shapes:
+            self._shapes[rows] = layer_state_shapes(self.config, rows) * self.config.num_hidden_layers
+        shapes, state = self._shapes[rows], flatten(cache.states)
         found = [x.shape if x.dtype is torch.float32 and x.is_cpu and x.is_contiguous() else None for x in state]
         if tuple(found) == shapes:
             return state
@@ -96,11 +110,11 @@ class _Replays:
 _replays: weakref.WeakKeyDictionary[nn.Module, _Replays] = weakref.WeakKeyDictionary()
 
 
-def _recorded(model: nn.Module, inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> Step | None:
+def _recorded(step: Step, inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> Step | None:
     try:
         from tricore_hf.kernels.replay import Replay
 
-        return Replay(DecodeStep(model), inputs, weights)
+        return Replay(step, inputs, weights)
     except MemoryError:
         raise
     except Exception as error:  # whatever it is, decoding can go on
@@ -113,8 +127,11 @@ def _is_watched() -> bool:
     return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0 or torch.is_autocast_enabled("cpu")
 
 
-def replayed_logits(model: Any, ids: Tensor, cache: TriCoreCache) -> Tensor | None:
-    """Advance the cache by ids [B, 1] without gradients, and return the logits [B, vocab]. None if it cannot."""
+def replayed_logits(model: Any, ids: Tensor, cache: TriCoreCache, unmasked: Tensor | None = None) -> Tensor | None:
+    """Advance the cache by ids [B, 1] without gradients, and return the logits [B, vocab]. None if it cannot.
+
+    `unmasked` is booleans [B, 1] on the CPU.
+    """
     rows = ids.shape[0]
     if _is_watched() or not ids.is_cpu or rows > MOST_REPLAYED_ROWS or backend_name(_CPU) != "numba":
         return None
@@ -122,19 +139,21 @@ def replayed_logits(model: Any, ids: Tensor, cache: TriCoreCache) -> Tensor | No
         if not all(x.is_cpu and type(x) in (Tensor, nn.Parameter) for x in model.parameters()):
             return None
         known = _replays[model] = _Replays(model)
-    drops_out = known.config.dropout and known.backbone.training
-    if known.dtype not in (torch.float32, torch.bfloat16) or drops_out or known.wiring.has_hooks(model):
+    if not known.is_possible or known.wiring.has_hooks(model):
         return None
-    check_token_ids(ids, known.config.vocab_size)
-    state = known.checked_state(cache, rows)
+    check_token_ids(ids if unmasked is None else ids * unmasked, known.vocab_size)
+    inputs = [ids.contiguous(), *known.checked_state(cache, rows)]
     cache.bind(known.backbone)
-    ids = ids.contiguous()
-    if (key := (rows, ids.dtype)) not in known.steps:
-        known.steps[key] = _recorded(model, [ids, *state], known.wiring.weights)
+    if unmasked is not None:
+        earlier = torch.zeros_like(inputs[1])
+        inputs[1:1] = unmasked.contiguous(), earlier if cache.last_output is None else earlier.copy_(cache.last_output)
+    if (key := (rows, ids.dtype, unmasked is None)) not in known.steps:
+        plain = DecodeStep(model)
+        known.steps[key] = _recorded(plain if unmasked is None else plain.masked, inputs, known.wiring.weights)
     if (step := known.steps[key]) is None:
         return None
-    logits, output, *state = step(ids, *state)
+    logits, output, *state = step(*inputs)
     if known.dtype != torch.float32:
         logits, output = logits.to(known.dtype), output.to(known.dtype)
-    cache.advance(unflatten(state), 1, ids, None, output)
+    cache.advance(unflatten(state), 1, ids, unmasked, output)
     return logits

@@ -7,9 +7,9 @@ from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from tricore_hf.devices import has_fast_bf16
+from tricore_hf.linear_tricore import linear
 
 Precision = Literal["int8", "int4"]
 GROUP = 32  # weights of 4 bits that share a scale. Byte j of a group holds weights j and j + 16, low half first.
@@ -47,8 +47,8 @@ def _product(x: Tensor, packed: Tensor, scales: Tensor) -> Tensor:
     dtype = torch.bfloat16 if is_large and has_fast_bf16(x.device) else x.dtype
     levels = levels_of(packed).to(dtype)
     if packed.dtype == torch.int8:
-        return functional.linear(x.to(dtype), levels) * scales.T
-    return functional.linear(x.to(dtype), (levels.unflatten(1, (-1, GROUP)) * scales[..., None]).flatten(1)).to(x.dtype)
+        return linear(x.to(dtype), levels) * scales.T
+    return linear(x.to(dtype), (levels.unflatten(1, (-1, GROUP)) * scales[..., None]).flatten(1)).to(x.dtype)
 
 
 # An operator of its own, so that a replay sees the packed weights and reads only those.
@@ -83,11 +83,7 @@ def _in_fp32(weight: Tensor) -> nn.Parameter:
     return nn.Parameter(weight.detach().to(torch.float32, copy=True), requires_grad=False)
 
 
-def quantized(model: Any, precision: Precision) -> Any:
-    """A copy of a `TriCoreForCausalLM` for inference, which exchanges states with the original.
-
-    Its head has 8 bits in either case. The gates' matrices, and any whose inputs are no multiple of 32, stay in fp32.
-    """
+def check_quantisable(model: Any, precision: Precision) -> None:
     if precision not in get_args(Precision):
         raise ValueError(f"quantize must be int8 or int4, got {precision!r}.")
     if model.config.model_type != "tricore":
@@ -97,6 +93,14 @@ def quantized(model: Any, precision: Precision) -> Any:
     is_quantised = any(isinstance(x, QuantisedLinear) for x in model.modules())
     if is_quantised or not all(x.is_floating_point() and not x.is_meta for x in model.parameters()):
         raise ValueError("This model is already quantised, or offloaded. Load it plainly.")
+
+
+def quantized(model: Any, precision: Precision) -> Any:
+    """A copy of a `TriCoreForCausalLM` for inference, which exchanges states with the original.
+
+    Its head has 8 bits in either case. The gates' matrices, and any whose inputs are no multiple of 32, stay in fp32.
+    """
+    check_quantisable(model, precision)
     replaced: dict[int, Any] = {
         id(x): QuantisedLinear(x, "int8" if x is model.get_output_embeddings() else precision)
         for name, x in model.named_modules()
