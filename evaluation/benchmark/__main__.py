@@ -4,6 +4,8 @@ import re
 from operator import itemgetter
 from pathlib import Path
 
+from transformers.utils.logging import disable_progress_bar
+
 from evaluation.benchmark import llama_cpp, report
 from evaluation.benchmark.cases import CASES
 from evaluation.benchmark.measuring import measure
@@ -39,4 +41,5 @@ def main(output_dir: Path | None = None, only: str = "", budget: float = 2.0, re
 
 
 if __name__ == "__main__":
+    disable_progress_bar()
     run_command("benchmark", main)

@@ -20,7 +20,8 @@ _LINE = 64  # bytes
 
 
 def _command(*arguments: object) -> Call:
-    return partial(output_of, *TRICORE, *arguments)
+    """With a token cache of its own, or the second model would find its text encoded by the first."""
+    return partial(output_of, *TRICORE, *arguments, TRICORE_CACHE=str(scratch()))
 
 
 def train(device: torch.device) -> Calls:

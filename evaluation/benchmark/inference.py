@@ -107,8 +107,8 @@ def long_row(size: Size, precision: Precision, length: int, scores: bool, device
 @cache
 def _exported(size: Size, precision: Precision, device: torch.device) -> tuple[Path, float]:
     """The file, and the seconds that it took."""
-    path, options = scratch() / "model.onnx", {} if precision == "fp32" else {"quantize": precision}
-    return path, seconds_of(partial(export_onnx, loaded("tricore", size, "fp32"), path, **options), device)
+    path, quantize = scratch() / "model.onnx", precision if precision in ("int8", "int4") else None
+    return path, seconds_of(partial(export_onnx, loaded("tricore", size, "fp32"), path, quantize), device)
 
 
 def onnx_export(size: Size, device: torch.device) -> Calls:

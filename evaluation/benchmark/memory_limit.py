@@ -3,7 +3,7 @@
 from functools import cache, partial
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from evaluation.timing import Call, SelfTimed, seconds_of
 
@@ -19,7 +19,7 @@ def bytes_per_token(model: nn.Module) -> int:
 
 @cache
 def _reads() -> list[Call]:
-    matrix: Tensor = torch.ones(_BYTES // 4096, 1024)
+    matrix = torch.ones(_BYTES // 4096, 1024)
     flat = matrix.flatten()
     return [flat.sum, flat.amax, partial(flat.dot, flat), partial(matrix.mv, matrix[0])]
 
