@@ -26,7 +26,7 @@ from tricore_hf.kernels.replay.emitting import (
 
 INT8, INT16 = ir.IntType(8), ir.IntType(16)
 INT4_GROUP = 2 * LANES  # weights that share a scale. Byte j of a group holds weights j and j + 16, low half first.
-_PREFETCH_BYTES = 4096
+_PREFETCH_BYTES = 2048
 
 
 class Row(NamedTuple):
