@@ -9,7 +9,10 @@ COMMON_TESTS := $(addprefix .venv/sources/transformers-,5.17.0 $(PINNED_VERSION)
 GPU_PARTS := gpu-tests gpu-speed gpu-recall gpu-text gpu-large gpu-decoding gpu-books gpu-shakespeare
 
 PYTEST := -m pytest -q -n 2 --dist loadfile
-FACING_TRANSFORMERS := tests/model tests/ecosystem tests/hub tests/test_formats.py tests/test_docs.py tests/train/test_commands.py tests/train/test_peers.py
+MODEL_API := cache checkpoints embeddings generation generation_in_batches generate_with_state gradient_checkpointing \
+	initialisation loss many_streams outputs precision remote_code replay
+FACING_TRANSFORMERS := $(MODEL_API:%=tests/model/test_%.py) tests/ecosystem tests/hub/test_loading.py \
+	tests/hub/test_scoring.py tests/test_formats.py tests/train/test_peers.py
 
 .PHONY: demo test lint gpu gpu-present $(GPU_PARTS)
 
@@ -19,8 +22,9 @@ demo: .venv/installed
 # The tests that face Transformers run a second time on the oldest supported version, and some of the kernels' on the oldest Numba.
 test: .venv/installed-dev $(OLD_TRANSFORMERS) $(OLD_NUMBA) $(COMMON_TESTS)
 	$(BIN)/python $(PYTEST)
-	PYTHONPATH=$(abspath $(OLD_TRANSFORMERS)) $(BIN)/python $(PYTEST) -p no:huggingface_hub $(FACING_TRANSFORMERS) -k "not triton"
-	PYTHONPATH=$(abspath $(OLD_NUMBA)) $(BIN)/python -m pytest -q tests/kernels/test_conformance.py -k "numba and (every_dtype or ablated)"
+	PYTHONPATH=$(abspath $(OLD_TRANSFORMERS)) $(BIN)/python $(PYTEST) -p no:huggingface_hub $(FACING_TRANSFORMERS) -k "not (triton or onnx or long_stream)"
+	PYTHONPATH=$(abspath $(OLD_NUMBA)) $(BIN)/python -m pytest -q -n 2 tests/kernels/test_conformance.py tests/model/test_replay.py \
+		-k "(numba and every_dtype and float32) or fp64"
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -19,6 +19,7 @@ BACKENDS = [("torch", "cpu"), ("numba", "cpu"), ("triton", GPU)] + [("torch", "c
 
 
 def pytest_runtest_setup(item):
+    torch.manual_seed(0)  # for a module's fixtures, which come before those of the test
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a CUDA device")
 

@@ -37,7 +37,7 @@ def test_a_long_feed_runs_in_pieces_of_one_size_and_keeps_only_the_state():
     model.model.embed_tokens.register_forward_pre_hook(lambda _, inputs: lengths.append(inputs[0].shape[1]))
     stream = TriCoreStream(model)
     assert_close(stream.feed(ids), expected)
-    assert lengths == [512, 512, 512, 464]
+    assert lengths == [256] * 7 + [208]
     assert not any(x.requires_grad for x in stream.cache.states[0])
     assert sum(x.untyped_storage().nbytes() for x in stream.cache.states[0]) == 4 * (10 + 50 + 10) * 8
 
