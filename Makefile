@@ -1,8 +1,8 @@
-PYTHON ?= python3
+# The tests need onnxruntime, which has no build for Python 3.15 yet. The package itself runs on both.
+PYTHON ?= $(or $(shell command -v python$$(cat .python-version)),python3)
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 OLD_TRANSFORMERS := .venv/transformers-5.17
-OLD_NUMBA := .venv/numba-0.61
 PINNED_VERSION := $(shell sed -n "s/^transformers==//p" constraints.txt)
 COMMON_TESTS := $(addprefix .venv/sources/transformers-,5.17.0 $(PINNED_VERSION))
 
@@ -19,12 +19,10 @@ FACING_TRANSFORMERS := $(MODEL_API:%=tests/model/test_%.py) tests/ecosystem test
 demo: .venv/installed
 	$(BIN)/python training/demo.py
 
-# The tests that face Transformers run a second time on the oldest supported version, and some of the kernels' on the oldest Numba.
-test: .venv/installed-dev $(OLD_TRANSFORMERS) $(OLD_NUMBA) $(COMMON_TESTS)
+# The tests that face Transformers run a second time on the oldest supported version.
+test: .venv/installed-dev $(OLD_TRANSFORMERS) $(COMMON_TESTS)
 	$(BIN)/python $(PYTEST)
 	PYTHONPATH=$(abspath $(OLD_TRANSFORMERS)) $(BIN)/python $(PYTEST) -p no:huggingface_hub $(FACING_TRANSFORMERS) -k "not (triton or onnx or long_stream)"
-	PYTHONPATH=$(abspath $(OLD_NUMBA)) $(BIN)/python -m pytest -q -n 2 tests/kernels/test_conformance.py tests/model/test_replay.py \
-		-k "(numba and every_dtype and float32) or fp64"
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -83,9 +81,6 @@ $(BIN)/python:
 
 $(OLD_TRANSFORMERS): | $(BIN)/python
 	$(PIP) --no-deps --target $@ transformers==5.17.0 "huggingface_hub<2" httpx httpcore
-
-$(OLD_NUMBA): | $(BIN)/python
-	$(PIP) --target $@ numba==0.61.0
 
 # ModelTesterMixin comes only with Transformers' source distribution.
 .venv/sources/transformers-%: | $(BIN)/python

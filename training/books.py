@@ -18,11 +18,12 @@ WORKS = Path(__file__).with_suffix(".tsv")
 SPLITS = ("train", "validation", "test")
 
 
-def arrange(clone: Path, folder: Path) -> None:
-    """Copy each listed work into the folder of its split."""
+def arrange(clone: Path, folder: Path, every: int = 1) -> None:
+    """Copy the listed works into the folders of their splits. Of the training works, take one in `every`."""
     with WORKS.open(encoding="utf-8", newline="") as file:
         works = [row for row in csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE) if row["split"] in SPLITS]
-    for row in works:
+    training = [row for row in works if row["split"] == "train"]
+    for row in training[::every] + [row for row in works if row["split"] != "train"]:
         source, copy = (x / f"{row['work']}.md" for x in (clone, folder / row["split"]))
         if not source.is_file():
             raise FileNotFoundError(f"{clone} is not a whole clone of classic-books-markdown: it lacks {row['work']}.")

@@ -16,8 +16,8 @@ def main(clone: Path, output_dir: Path = Path("runs/books"), **options: Any) -> 
         clone: A clone of https://github.com/mlschmitt/classic-books-markdown.
         output_dir: The folder for the works and the records.
     """
-    arrange(clone, output_dir / "text")
-    Runner(STUDY, [{"text": str((output_dir / "text").absolute())}], output_dir, **options).train()
+    arrange(clone, output_dir / "quarter", every=4)
+    Runner(STUDY, [{"text": str((output_dir / "quarter").absolute())}], output_dir, **options).train()
 
 
 if __name__ == "__main__":

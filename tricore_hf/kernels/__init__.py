@@ -13,7 +13,7 @@ __all__ = ["FAILED", "INTERFACE", "automatic_choice", "load"]
 
 INTERFACE = 1
 # The SIMD layer builds on `numba.core`, which any release may change. pyproject.toml has the same range.
-TESTED_NUMBA = ">=0.61,<0.69"
+TESTED_NUMBA = ">=0.68,<0.69"
 
 
 def automatic_choice(device: torch.device) -> str:
