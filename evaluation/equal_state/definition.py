@@ -34,6 +34,7 @@ _REDUCED_MQAR: dict[str, Any] = {
     "curriculum": [{"tokens": 4 * pairs, "pairs": pairs} for pairs in (4, 4, 4, 4, 8, 8, 16, 16, 32)],
     "curriculum_fraction": 0.9,
     "steps": 500,
+    "mixed_precision": "no",
 }
 _EARLIER_TOKENS = 3  # that a convolution of four needs
 
