@@ -17,7 +17,7 @@ def main(
     Args:
         output_dir: The folder for the records and the pages.
         tracks: Only these tracks, as in `--tracks [mutation,four_hop]`.
-        reduced: Train MQAR on a third of the tokens, which a CPU manages in hours.
+        reduced: Train MQAR on a quarter of the tokens and in fp32, which a CPU manages in hours.
     """
     check_names("track", tracks, SHAPES)
     setups = [{"track": x} | ({"reduced": True} if reduced and x == "mqar" else {}) for x in tracks or SHAPES]

@@ -29,10 +29,10 @@ _MQAR_TRAINING: dict[str, Any] = {
     "schedule": "hold",
     "mixed_precision": "bf16",
 }
-# For a CPU: 8M tokens in place of 24M, which is still more than the track's own recipe reads.
+# For a CPU: 6.4M tokens in place of 24M, which is about what the track's own recipe reads.
 _REDUCED_MQAR: dict[str, Any] = {
-    "curriculum": [{"tokens": 4 * pairs, "pairs": pairs} for pairs in (4, 4, 4, 4, 8, 8, 16, 16, 32)],
-    "curriculum_fraction": 0.9,
+    "curriculum": [{"tokens": 4 * pairs, "pairs": pairs} for pairs in (4, 4, 4, 4, 4, 8, 8, 8, 16, 16, 16, 32)],
+    "curriculum_fraction": 0.96,
     "steps": 500,
     "mixed_precision": "no",
 }
