@@ -1,16 +1,12 @@
 """Simple ways to give a line its bits, each learned from lines of bytes that end in a newline."""
 
 import math
-import sys
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from functools import partial
 
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
+from compression import zstd
 
 Cost = Callable[[bytes], float]
 _ORDERS, _DISCOUNTS = (3, 5, 8, 12, 16), (0.6, 0.75, 0.9, 0.95, 0.99)
