@@ -22,7 +22,7 @@ demo: .venv/installed
 # The tests that face Transformers run a second time on the oldest supported version.
 test: .venv/installed-dev $(OLD_TRANSFORMERS) $(COMMON_TESTS)
 	$(BIN)/python $(PYTEST)
-	PYTHONPATH=$(abspath $(OLD_TRANSFORMERS)) $(BIN)/python $(PYTEST) -p no:huggingface_hub $(FACING_TRANSFORMERS) -k "not (triton or onnx or long_stream)"
+	PYTHONPATH=$(abspath $(OLD_TRANSFORMERS)) $(BIN)/python $(PYTEST) $(FACING_TRANSFORMERS) -k "not (triton or onnx or long_stream)"
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

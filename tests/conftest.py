@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+os.environ.pop("HF_HUB_ETAG_TIMEOUT", None)  # read when the library is imported, and meant for a real Hub
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ.setdefault("TRITON_INTERPRET", "1")

@@ -32,7 +32,7 @@ PAGES = {
     "docs/fine_tuning.md": [],
     "docs/generation.md": [],
     "docs/language.md": [],
-    "docs/model.md": ["tricore"],
+    "docs/model.md": [],
     "docs/own_task.md": [],
     "docs/parts.md": [],
     "docs/roles.md": [],

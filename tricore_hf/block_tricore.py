@@ -160,17 +160,13 @@ class TriCoreBlock(GradientCheckpointingLayer):
         self.lookback = Lookback(config) if config.lookback else None
         self.init_own_weights()
 
-    @property
-    def _is_fsdp_managed_module(self) -> bool:
-        return self.__dict__.get("_is_fsdp_managed_module", False)
-
-    @_is_fsdp_managed_module.setter
-    def _is_fsdp_managed_module(self, value: bool) -> None:
-        """`fully_shard` sets this flag, and needs one dtype for all that it trains. So the decays give up fp32."""
-        self.__dict__["_is_fsdp_managed_module"] = value
-        for name, x in list(self.named_parameters(recurse=False)):
-            if value and x.requires_grad and x.dtype != self.hop.dtype:
-                setattr(self, name, nn.Parameter(x.detach().to(self.hop.dtype)))
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        # `fully_shard` sets this flag, and needs one dtype for all that it trains. So the decays give up fp32.
+        if name == "_is_fsdp_managed_module" and value:
+            for own, x in list(self.named_parameters(recurse=False)):
+                if x.requires_grad and x.dtype != self.hop.dtype:
+                    setattr(self, own, nn.Parameter(x.detach().to(self.hop.dtype)))
 
     @torch.no_grad()
     def init_own_weights(self) -> None:

@@ -254,10 +254,16 @@ class TriCoreCache(Cache):
 
     activate_past_recording = crop
 
-    def save(self, path: str | os.PathLike[str], notes: dict[str, Any] | None = None) -> None:
-        """Write the state as one safetensors file, with any notes as JSON. An existing file is replaced atomically."""
+    def save(
+        self, path: str | os.PathLike[str], notes: dict[str, Any] | None = None, logits: Tensor | None = None
+    ) -> None:
+        """Write the state as one safetensors file, with any notes as JSON and a stream's logits.
+
+        An existing file is replaced atomically.
+        """
         tensors = {f"{i}.{name}": x for i, state in enumerate(self.states) for name, x in state._asdict().items()}
         tensors |= {name: x for name in _ROW_FIELDS if (x := getattr(self, name)) is not None}
+        tensors |= {} if logits is None else {"logits": logits}
         metadata = {
             "kind": _FILE_KIND,
             "format_version": str(_FILE_VERSION),
@@ -279,10 +285,12 @@ class TriCoreCache(Cache):
 
         With `check_weights`, a model refuses the state if other weights made it. Files of version 1 do not say.
         """
-        return cls.load_with_notes(path, check_weights)[0]
+        return cls.load_with_extras(path, check_weights)[0]
 
     @classmethod
-    def load_with_notes(cls, path: str | os.PathLike[str], check_weights: bool = True) -> tuple[Self, dict[str, Any]]:
+    def load_with_extras(
+        cls, path: str | os.PathLike[str], check_weights: bool = True
+    ) -> tuple[Self, dict[str, Any], Tensor | None]:
         try:
             with safe_open(os.path.expanduser(path), "pt") as file:
                 metadata = file.metadata() or {}
@@ -299,4 +307,4 @@ class TriCoreCache(Cache):
             setattr(cache, name, tensors.get(name))
         if check_weights and "weights_digest" in metadata:
             cache.origin = Origin(digest=metadata["weights_digest"])
-        return cache, notes
+        return cache, notes, tensors.get("logits")

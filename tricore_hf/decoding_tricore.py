@@ -75,6 +75,8 @@ class Wiring:
 
     def has_hooks(self, model: nn.Module) -> bool:
         """Hooks would stop being called. torch numbers them all, so they are searched for only after a new one."""
+        if "forward" in vars(model):
+            return True
         if self._hooks_made != RemovableHandle.next_id:
             modules = (model, *self._inner)
             is_hooked = any(x._forward_hooks or x._forward_pre_hooks or hasattr(x, "_hf_hook") for x in modules)
@@ -89,6 +91,7 @@ class _Replays:
 
     def __init__(self, model: Any) -> None:
         self.wiring, self.config, self.dtype = Wiring(model), model.config, model.dtype
+        self.kind = type(model)
         self.backbone = next(x for x in model.modules() if hasattr(x, "embed_tokens"))  # also under peft
         # Reading a config's field takes microseconds, so all that a token needs of it is worked out here.
         self.is_possible = self.dtype in _REPLAYED_DTYPES and not (self.config.dropout and self.backbone.training)
@@ -128,14 +131,15 @@ def _is_watched() -> bool:
 
 
 def replayed_logits(model: Any, ids: Tensor, cache: TriCoreCache, unmasked: Tensor | None = None) -> Tensor | None:
-    """Advance the cache by ids [B, 1] without gradients, and return the logits [B, vocab]. None if it cannot.
-
-    `unmasked` is booleans [B, 1] on the CPU.
-    """
+    """Advance the cache by ids [B, 1] without gradients, and return the logits [B, vocab]. None if it cannot."""
     rows = ids.shape[0]
-    if _is_watched() or not ids.is_cpu or rows > MOST_REPLAYED_ROWS or backend_name(_CPU) != "numba":
+    if _is_watched() or not ids.is_cpu or ids.shape[1] > 1 or rows > MOST_REPLAYED_ROWS:
         return None
-    if (known := _replays.get(model)) is None or not known.wiring.is_unchanged():
+    if backend_name(_CPU) != "numba":
+        return None
+    if unmasked is not None and (unmasked.shape, unmasked.dtype, unmasked.is_cpu) != (ids.shape, torch.bool, True):
+        return None
+    if (known := _replays.get(model)) is None or not known.wiring.is_unchanged() or known.kind is not type(model):
         if not all(x.is_cpu and type(x) in (Tensor, nn.Parameter) for x in model.parameters()):
             return None
         known = _replays[model] = _Replays(model)

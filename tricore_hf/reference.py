@@ -1,7 +1,10 @@
 """Imports a model of the bedrock-tricore package."""
 
+import importlib
 from collections.abc import Iterable, Mapping, Sequence
+from types import ModuleType
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -35,6 +38,14 @@ _OUTER_TENSORS = {
     "model.norm.bias": "final_norm.bias",
     "lm_head.weight": "lm_head.weight",
 }
+
+
+def import_reference() -> ModuleType:
+    """bedrock-tricore's module `tricore`. It needs `torch.jit.script`, so on torch 2.16 its loop runs unscripted."""
+    if hasattr(torch.jit, "script"):
+        return importlib.import_module("tricore")
+    with mock.patch.object(torch.jit, "script", lambda function: function, create=True):
+        return importlib.import_module("tricore")
 
 
 def convert_tensors(tensors: Mapping[str, Tensor], layers: int) -> dict[str, Tensor]:

@@ -62,7 +62,7 @@ class TriCoreStream:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the state and the notes as one file, which `TriCoreCache.load` also reads."""
-        self.cache.save(path, self.notes)
+        self.cache.save(path, self.notes, self._logits if self.cache.states is self._states_at_logits else None)
 
     @classmethod
     def load(
@@ -74,10 +74,19 @@ class TriCoreStream:
         quantize: Precision | None = None,
     ) -> Self:
         """A stream that goes on where the saved one stood. A state that other weights made is refused."""
-        cache, notes = TriCoreCache.load_with_notes(path, check_weights)
+        cache, notes, saved = TriCoreCache.load_with_extras(path, check_weights)
         stream = cls(model, cache, compile, quantize)
         stream.notes = notes
         stream._check_cache()
+        # The head alone rounds otherwise than a whole step did. Logits that differ by more are another head's.
+        if (
+            saved is not None
+            and (own := stream.logits) is not None
+            and (saved.shape, saved.dtype) == (own.shape, own.dtype)
+        ):
+            saved = saved.to(own.device)
+            if (saved - own).abs().max() <= torch.finfo(own.dtype).eps ** 0.5 * own.abs().max():
+                stream._logits = saved
         return stream
 
     def _check_cache(self) -> None:

@@ -20,6 +20,7 @@ from tricore_hf import TriCoreForCausalLM, TriCoreStream
 from tricore_hf.backends_tricore import operators_for
 from tricore_hf.inputs_tricore import CACHE_NAME
 from tricore_hf.ops_tricore import unit
+from tricore_hf.reference import import_reference
 from tricore_hf.train.hardware import start_accelerator
 from tricore_hf.train.loop import Training
 from tricore_hf.train.models import build_config
@@ -53,8 +54,7 @@ class Reference(nn.Module):
     config = SimpleNamespace(model_type="reference")
 
     def __init__(self, vocab_size: int, width: int, layers: int = 1, **settings: Any) -> None:
-        import tricore
-
+        tricore = import_reference()
         super().__init__()
         self.lm = tricore.TriCoreLM(vocab_size, width, layers, d_fast=width // 4, **settings)
 

@@ -13,6 +13,7 @@ from tricore_hf.data.tasks.programs import Infix, Mutation
 from tricore_hf.data.tasks.task import END, Task, answers_of, stream_seed
 from tricore_hf.loss_tricore import IGNORED_LABEL
 from tricore_hf.metrics.formulas import query_accuracy
+from tricore_hf.reference import import_reference
 from tricore_hf.train.loop import Training
 from tricore_hf.train.sources.base import Metrics, Predict
 from tricore_hf.train.sources.tasks import score_samples
@@ -86,7 +87,7 @@ def recall_by_facts(predict: Predict, task: Mutation) -> list[Metrics]:
 
 def accuracy_on_reference_samples(predict: Predict, track: str | None) -> float | None:
     """Accuracy on 512 samples from bedrock-tricore's own generator, if it has one for this track."""
-    import tricore
+    tricore = import_reference()
 
     def bytecode(count: int) -> tuple[Tensor, Tensor]:
         ids, targets, is_query = tricore.generate_contextual_code_lm_batch(count)

@@ -60,6 +60,10 @@ class TestTriCore(ModelTesterMixin, unittest.TestCase):
         self.model_tester = Inputs(**NEEDS_NO_IDS)
         super().test_inputs_embeds_matches_input_ids()
 
+    @unittest.skip("loads torch's oldest file format, which torch 2.16 refuses for any model")
+    def test_torch_save_load(self):
+        pass
+
     @unittest.skip("asks for GenerationTesterMixin, which is not distributed; tests/model covers generation")
     def test_generation_tester_mixin_inheritance(self):
         pass

@@ -138,8 +138,8 @@ def test_the_servers_process_loads_the_quantised_model(tmp_path, monkeypatch):
     from transformers.cli.serving.model_manager import transformers
 
     make_text_model(num_hidden_layers=1, hidden_size=32).save_pretrained(tmp_path)
+    monkeypatch.setattr(transformers, "TriCoreForCausalLM", None, raising=False)  # so that it is undone afterwards
     sent = pickle.dumps(serving._RegisteringDevice("cpu", "int8"))
-    monkeypatch.delattr(transformers, "TriCoreForCausalLM")
+    transformers.TriCoreForCausalLM = None
     assert pickle.loads(sent) == "cpu"
     assert transformers.TriCoreForCausalLM.from_pretrained(tmp_path).lm_head.packed.dtype == torch.int8
-    serving._RegisteringDevice("cpu", None)

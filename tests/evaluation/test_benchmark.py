@@ -28,7 +28,6 @@ CPU = torch.device("cpu")
 
 @pytest.mark.parametrize("build", [contenders.training_step, contenders.prefill])
 def test_every_contender_gets_a_row(build):
-    pytest.importorskip("tricore")
     rows = measure(Case("any", partial(build, TINY, NAMES)), default_device(), budget=0)
     assert [row["contender"] for row in rows] == NAMES
     assert all(0 < row["p20"] <= row["median"] <= row["p80"] for row in rows)

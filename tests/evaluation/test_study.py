@@ -1,4 +1,3 @@
-import pytest
 from scipy import stats
 
 from evaluation.pages import spread
@@ -12,7 +11,6 @@ from tricore_hf.train.recipe import Recipe
 
 
 def test_a_part_of_the_study_is_probed_and_reported(tmp_path):
-    pytest.importorskip("tricore")
     study.main(tmp_path, smoke=True, decode=False, arms=["default"], seeds=[1], longest_recall=200)
     (row,) = read_rows(tmp_path / "tracks.jsonl")
     assert [x["tokens"] for x in row["recall_by_length"]] == [120, 200]

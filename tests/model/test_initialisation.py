@@ -6,7 +6,7 @@ import torch
 from tests.model.helpers import assert_close, assert_equal, cache_after, make_config, random_ids
 from tricore_hf import TriCoreBlock, TriCoreConfig, TriCoreForCausalLM
 from tricore_hf.configuration_tricore import REFERENCE_SETTINGS
-from tricore_hf.reference import convert_tensors
+from tricore_hf.reference import convert_tensors, import_reference
 
 WIDTH = 128
 
@@ -64,7 +64,7 @@ def test_the_embedding_the_table_and_the_head():
 
 
 def test_the_reference_settings_draw_like_the_reference():
-    tricore = pytest.importorskip("tricore")
+    tricore = import_reference()
     first, second = (convert_tensors(tricore.TriCoreLM(256, WIDTH, 2).state_dict(), 2) for _ in range(2))
     ours = TriCoreForCausalLM(TriCoreConfig(num_hidden_layers=2, **REFERENCE_SETTINGS)).state_dict()
     assert ours.keys() == first.keys()

@@ -76,7 +76,7 @@ def test_a_saved_stream_goes_on_exactly(last, dtype, tmp_path):
     loaded, results = TriCoreStream.load(model, tmp_path / "stream"), []
     for x in (stream, loaded):
         torch.manual_seed(1)
-        results.append([generated(x, 8), x.score(ids), x.cache.states, x.cache.checksum])
+        results.append([x.logits, generated(x, 8), x.score(ids), x.cache.states, x.cache.checksum])
     assert_equal(*results)
     assert loaded.notes == {"offset": 12}
     with pytest.raises(ValueError, match="other weights"):
@@ -214,3 +214,11 @@ def test_the_last_stream_may_leave_and_a_state_may_go_into_a_new_folder(tmp_path
         TriCoreCache.join([stream])
     stream.cache.batch_select_indices([])
     assert stream.cache.split() == []
+
+
+def test_a_model_with_another_head_does_not_take_a_saved_streams_logits(tmp_path):
+    model = make_model(dtype=torch.float32)
+    stream = fed(model, random_ids(2, 3))
+    stream.save(tmp_path / "stream")
+    model.lm_head.weight.data *= 1.01
+    assert_close(TriCoreStream.load(model, tmp_path / "stream").logits, 1.01 * stream.logits)

@@ -8,9 +8,9 @@ from torch.nn.functional import cross_entropy
 
 from tests.model.helpers import FLAGS, VOCAB, assert_close, gradients, perturb, random_ids
 from tricore_hf import from_reference
-from tricore_hf.reference import convert_tensors
+from tricore_hf.reference import convert_tensors, import_reference
 
-tricore = pytest.importorskip("tricore")
+tricore = import_reference()
 
 DECLARED_ROLES = {"separator_token": 1, "syntax_tokens": (0, 2), "reset_trace_tokens": (0,)}
 

@@ -1,6 +1,7 @@
 """The native replay of a decoding step gives the model's own results, or leaves the step to plain calls."""
 
 import copy
+import functools
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -106,6 +107,26 @@ def test_generate_still_gives_hidden_states_and_calls_hooks():
     ):
         model.generate(prompt, max_new_tokens=3)
     assert calls == ["root"] * 3 + ["head"] * 3
+
+
+@pytest.mark.parametrize("where", ["class", "instance"])
+def test_a_forward_of_the_users_own_is_applied_once(where):
+    model, prompt = small_model(), random_ids(1, 3)
+    settings = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+    expected, stream, plain = model.generate(prompt, **settings).logits, TriCoreStream(model), type(model).forward
+    stream.feed(prompt[:, :1])
+
+    def doubled(self, input_ids, **kwargs):
+        output = plain(self, input_ids, **kwargs)
+        output.logits = 2 * output.logits
+        return output
+
+    if where == "class":
+        model.__class__ = type("Doubled", (type(model),), {"forward": doubled})
+    else:
+        model.forward = functools.wraps(plain)(functools.partial(doubled, model))
+    assert_close(model.generate(prompt, **settings).logits, tuple(2 * x for x in expected))
+    assert_close(feed_singly(stream, prompt[:, 1:])[:, -1], 2 * expected[0])
 
 
 def test_a_trained_model_stays_within_a_thousandth_over_ten_thousand_steps():

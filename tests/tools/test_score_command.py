@@ -191,7 +191,7 @@ def test_a_monitor_answers_each_line_at_once_and_survives_a_restart(score, monke
     (source, sink), answered = os.pipe(), []
 
     def saved_lines():
-        return Path("state").exists() and TriCoreCache.load_with_notes("state")[1]["lines"]
+        return Path("state").exists() and TriCoreCache.load_with_extras("state")[1]["lines"]
 
     def write_and_wait():
         for number, line in enumerate(LINES[:2], 1):

@@ -36,10 +36,10 @@ def mutation_scores(
 
 def perplexity(nats: ArrayLike, tokens: ArrayLike) -> dict[str, float]:
     """The loss per token and its exponential, from the summed losses and the token counts of any number of texts."""
-    loss = float(np.sum(nats) / np.sum(tokens))
+    loss = float(np.asarray(nats).sum() / np.asarray(tokens).sum())
     return {"loss": loss, "perplexity": math.exp(min(loss, _LARGEST_EXPONENT))}
 
 
 def bits_per_byte(nats: ArrayLike, byte_counts: ArrayLike) -> dict[str, float]:
     """The loss in a unit that does not depend on the tokenizer."""
-    return {"bits_per_byte": float(np.sum(nats) / np.sum(byte_counts)) / math.log(2)}
+    return {"bits_per_byte": float(np.asarray(nats).sum() / np.asarray(byte_counts).sum()) / math.log(2)}

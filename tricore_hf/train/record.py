@@ -64,7 +64,8 @@ def hardware(device: torch.device) -> str:
         return torch.cuda.get_device_name(device)
     if device.type != "cpu":
         return device.type
-    return f"{torch.cpu.get_capabilities()['cpu_name']}, {torch.get_num_threads()} threads"
+    vectors = torch.backends.cpu.get_cpu_capability()  # virtual machines give one name to very different processors
+    return f"{torch.cpu.get_capabilities()['cpu_name']} with {vectors}, {torch.get_num_threads()} threads"
 
 
 def describe_model(model: PreTrainedModel) -> Record:

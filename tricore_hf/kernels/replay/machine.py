@@ -141,7 +141,7 @@ def build_machine() -> Machine:
     """Compiled in memory, for the processor that Numba compiles for."""
     with global_compiler_lock:
         triple, cpu, features = cpu_target.target_context.codegen().magic_tuple()
-        height = 4 if "+avx512f" in features else 1  # or a tile's sums would not fit the registers
+        height = rows.TILE_HEIGHTS[16 if "+avx512f" in features else 8]
         module, product = ir.Module(), functools.partial(rows.product, rows.tiles(height))
         functions: list[Any] = [rows.pointwise, rows.reduce, rows.fetch, product]
         _write_entry(module, [_write_runner(module, *pair) for pair in zip(KINDS, functions, strict=True)])

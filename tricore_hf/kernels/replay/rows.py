@@ -4,6 +4,7 @@ A row function gets the instruction's variant, the row's length, and the address
 and of up to three inputs.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -100,7 +101,7 @@ def pointwise(variant: Value, length: Value, rows: Sequence[Row]) -> None:
 
 def _folded(vectors: Sequence[Value], join: Callable[[Value, Value], Value]) -> Value:
     """One lane for each of 1 or 4 vectors, which joins all of its lanes. The vectors share their shuffles."""
-    lanes, each = LANES, LANES
+    lanes = each = vectors[0].raw.type.count
     while each > 1:
         count = 2 * lanes if len(vectors) > 1 else lanes
         low, high = ([i for i in range(count) if i % each // (each // 2) == half] for half in (0, 1))
@@ -164,6 +165,10 @@ Tile = tuple[torch.dtype, int, int]
 WEIGHT_TYPES = (torch.float32, torch.bfloat16, torch.int8, torch.uint8)
 
 
+# For a batch, by the lanes of each sum: the most rows of inputs whose sums still fit the registers.
+TILE_HEIGHTS = {16: 4, 8: 3}
+
+
 def tiles(height: int) -> list[Tile]:
     return [(dtype, *shape) for dtype in WEIGHT_TYPES for shape in ((1, 1), (1, 4), (height, 4))]
 
@@ -181,7 +186,8 @@ def _weight_vectors(dtype: torch.dtype, row: Value, scales: Value, start: Value,
 
 def _multiply_tile(tile: Tile, length: Value, rows: Sequence[Row]) -> None:
     (dtype, height, width), (out, inputs, weights, scales) = tile, rows
-    sums = [[Variable(length.new(VECTOR(None))) for _ in range(width)] for _ in range(height)]
+    lanes = next((lanes for lanes, tallest in TILE_HEIGHTS.items() if tallest == height), LANES)
+    sums = [[Variable(length.new(vector_of(FLOAT, lanes)(None))) for _ in range(width)] for _ in range(height)]
     # Rows of weights follow one another, so this walks through a later tile as fast as the sums walk through theirs.
     ahead = weights.address + weights.step * width + _PREFETCH_BYTES
     bytes_per_step = width * LANES * dtype.itemsize
@@ -189,12 +195,13 @@ def _multiply_tile(tile: Tile, length: Value, rows: Sequence[Row]) -> None:
     def accumulate(start: Value, mask: Value | None) -> None:
         for offset in range(0, bytes_per_step, 64) if width > 1 else ():
             (ahead + (start >> (5 if dtype == torch.uint8 else 4)) * bytes_per_step + offset).prefetch()
-        for j in range(width):
-            row, row_scales = weights.address + weights.step * j, scales.address + scales.step * j
-            for place, vector in enumerate(_weight_vectors(dtype, row, row_scales, start, mask)):
-                for i in range(height):
-                    x = (inputs.address + inputs.step * i + (start + place * LANES) * 4).load_lanes(mask)
-                    sums[i][j].set(sums[i][j].get() + x * vector)
+        starts = [(weights.address + weights.step * j, scales.address + scales.step * j) for j in range(width)]
+        vectors = [_weight_vectors(dtype, *row, start, mask) for row in starts]
+        for place, lane in itertools.product(range(len(vectors[0])), range(0, LANES, lanes)):
+            picks, first = range(lane, lane + lanes), inputs.address + (start + place * LANES) * 4
+            given = [(first + inputs.step * i).load_lanes(mask).lanes(picks) for i in range(height)]
+            for j, i in itertools.product(range(width), range(height)):
+                sums[i][j].set(sums[i][j].get() + given[i] * vectors[j][place].lanes(picks))
 
     if dtype == torch.float32:
         for start, mask in vectors_of_row(length):
