@@ -9,8 +9,7 @@ os.environ.pop("HF_HUB_ETAG_TIMEOUT", None)  # read when the library is imported
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ.setdefault("TRITON_INTERPRET", "1")
-if "PYTEST_XDIST_WORKER" in os.environ:
-    torch.set_num_threads(1)
+torch.set_num_threads(1)  # the workers share the cores, and the size of a long input's pieces follows the threads
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=15)
 settings.load_profile("seeded")

@@ -15,12 +15,15 @@ CACHE_NAME = "cache" if any(x.name == "cache" for x in fields(BaseModelOutputWit
 
 # Tokens in one forward call, over all rows: enough to keep the device busy, few enough to bound the activations.
 _PIECE_TOKENS = {"cpu": 1024, "cuda": 65536}
+_MOST_SHARES = 4  # on a CPU, each thread up to this many gets that many tokens, which stay in its own cache
 _SHORTEST_PIECE = 64
 
 
 def pieces(batch: int, length: int, device: torch.device) -> list[slice]:
     """The spans in which to read a long input, so that memory does not grow with its length."""
-    size = max(_SHORTEST_PIECE, _PIECE_TOKENS.get(device.type, _PIECE_TOKENS["cpu"]) // batch)
+    tokens = _PIECE_TOKENS.get(device.type, _PIECE_TOKENS["cpu"])
+    shares = min(torch.get_num_threads(), _MOST_SHARES) if device.type == "cpu" else 1
+    size = max(_SHORTEST_PIECE, shares * tokens // batch)
     return [slice(start, start + size) for start in range(0, length, size)]
 
 

@@ -148,7 +148,7 @@ def memory(
                 update = update - erasure @ state.mT
             start_states.append(state)
             updates.append(update)
-            state = kept * state + update.mT @ lasting
+            state = torch.addcmul(update.mT @ lasting, kept, state)
         start_state, written = torch.stack(start_states, 1), torch.stack(updates, 1)
 
         def read(queries: Tensor) -> Tensor:
