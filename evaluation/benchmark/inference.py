@@ -16,6 +16,7 @@ from evaluation.benchmark.models import Precision, Size, loaded, scratch, tokeni
 from evaluation.study.decode_profile import PreallocatedCache
 from evaluation.timing import Call, SelfTimed, seconds_of
 from tricore_hf import TriCoreStream, export_onnx
+from tricore_hf.devices import has_fast_bf16
 
 WINDOW = 512
 
@@ -33,13 +34,18 @@ def _on_one_thread(call: Call) -> object:
         torch.set_num_threads(threads)
 
 
+def _gpt2(size: Size, precision: Precision, device: torch.device) -> Any:
+    """In fp32 on a processor that only emulates bf16, which would make it several times slower."""
+    return loaded("gpt2", size, precision if has_fast_bf16(device) else "fp32")
+
+
 def _gpt2_forms(size: Size, decode: Call) -> Calls:
     call = torch.inference_mode()(decode)
     return {"gpt2": call} | ({} if size.is_large else {"gpt2, 1 thread": partial(_on_one_thread, call)})
 
 
 def generate(size: Size, precision: Precision, rows: int, context: int, steps: int, device: torch.device) -> Calls:
-    model, gpt2 = (loaded(name, size, precision) for name in ("tricore", "gpt2"))
+    model, gpt2 = loaded("tricore", size, precision), _gpt2(size, precision, device)
     ours, theirs = generate_from_caches(model, gpt2, rows, context, steps).values()
     return {"tricore": ours, **_gpt2_forms(size, theirs)}
 
@@ -94,7 +100,7 @@ def _score_windows(gpt2: Any, ids: Tensor) -> Tensor:
 def long_row(size: Size, precision: Precision, length: int, scores: bool, device: torch.device) -> Calls:
     """Reading or scoring. GPT-2 takes the row in windows that do not overlap."""
     ids, ours = _ids(size, 1, length), TriCoreStream(loaded("tricore", size, precision))
-    theirs = partial(_score_windows if scores else _read_windows, loaded("gpt2", size, precision))
+    theirs = partial(_score_windows if scores else _read_windows, _gpt2(size, precision, device))
 
     @torch.inference_mode()
     def in_batches(windows: int) -> list[Tensor]:

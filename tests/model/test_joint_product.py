@@ -75,8 +75,19 @@ def test_autocast_keeps_one_copy_of_the_normed_input():
     assert {(x.data_ptr(), x.dtype) for x in inputs} == {(inputs[0].data_ptr(), torch.bfloat16)}
 
 
-@pytest.mark.skipif(not linear_tricore._HAS_ONEDNN, reason="needs AVX-512")
+def test_a_cpu_without_bf16_multiplies_a_long_input_in_fp32(monkeypatch):
+    monkeypatch.setattr(linear_tricore, "_HAS_BF16", False)
+    layer, x, dtypes = nn.Linear(10, 6).bfloat16(), torch.randn(40, 10).bfloat16(), []
+    expected, plain = layer(x), functional.linear
+    monkeypatch.setattr(functional, "linear", lambda x, *rest: dtypes.append(x.dtype) or plain(x, *rest))
+    with torch.no_grad():
+        torch.testing.assert_close(linear_tricore.project(layer, x), expected)
+    assert dtypes == [torch.float32]
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 def test_a_long_input_takes_onednn_only_where_nothing_can_tell(monkeypatch):
+    monkeypatch.setattr(linear_tricore, "_HAS_ONEDNN", True)
     monkeypatch.setattr(linear_tricore, "_SMALLEST_PRODUCT", 0)
     model, ids, calls = make_model(dtype=torch.float32, **TEXT_BLOCK), random_ids(2, 40), []
     expected = model(ids).logits
