@@ -7,7 +7,7 @@ from evaluation.records import read_rows
 from tricore_hf.plotting import panels, save, style
 
 _DECODERS = {
-    "stream": ("TriCoreStream, compiled", style("tricore")),
+    "stream": ("TriCoreStream", style("tricore")),
     "tricore": ("TriCore, eager", style("tricore", 1)),
     "gpt2": ("GPT-2, eager", style("gpt2")),
 }
