@@ -35,4 +35,5 @@ def write(records: Path, page: Path) -> None:
             rows.append(_row(track, f"TriCore, [`{name}`](hard_tasks.md)", other, "tricore"))
         scores = ["Mean", *SHAPE_NAMES] if track == "mqar" else ["Accuracy, %", "Floor"]
         tables[track] = table([*_HEADER, "Seeds", *scores], rows)
-    write_page(page, [row for x in found.values() for row in x.rows], **tables)
+    is_reduced = "mqar" in found and "reduced" in found["mqar"].setup
+    write_page(page, [row for x in found.values() for row in x.rows], is_reduced=is_reduced, **tables)
