@@ -21,8 +21,6 @@ from tricore_hf.train.protocols import TEXT_MODEL
 ROOT = Path(__file__).parents[1]
 MARKDOWN = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")), *sorted(ROOT.glob("model_cards/*.md"))]
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```", re.S | re.M)
-# Generated pages that others already link to, and that appear once their study has records.
-AWAITED = {ROOT / "docs/results/equal_state.md", ROOT / "docs/results/time_to_loss.md"}
 # The pages whose examples run, and the optional libraries that they need.
 PAGES = {
     "README.md": [],
@@ -127,7 +125,7 @@ def links_of(path):
 @pytest.mark.parametrize("path", MARKDOWN, ids=lambda path: str(path.relative_to(ROOT)))
 def test_links_resolve(path):
     dead = [(x, anchor) for x, anchor in links_of(path) if not x.exists() or (anchor and anchor not in anchors_of(x))]
-    assert [(x, anchor) for x, anchor in dead if x not in AWAITED] == []
+    assert dead == []
 
 
 def test_the_index_lists_every_page():

@@ -25,6 +25,12 @@ def _row(track: str, label: str, comparison: Comparison, arm: str) -> list[objec
     return [label, shape, *counts, run["recipe"]["learning_rate"], len(accuracy), *scores]
 
 
+def _need_roles(found: dict[str, Comparison]) -> bool:
+    """Whether on the tracks with roles, every model without them is within two points of the floor, or below it."""
+    others = [(x, arm) for x in found.values() if x.runs("tricore:no_roles") for arm in x.finished if arm != "tricore"]
+    return bool(others) and all(x.mean(arm) < x.mean(arm, "floor") + 0.02 for x, arm in others)
+
+
 def write(records: Path, page: Path) -> None:
     if not (found := read_tasks(records)):
         return
@@ -36,4 +42,10 @@ def write(records: Path, page: Path) -> None:
         scores = ["Mean", *SHAPE_NAMES] if track == "mqar" else ["Accuracy, %", "Floor"]
         tables[track] = table([*_HEADER, "Seeds", *scores], rows)
     is_reduced = "mqar" in found and "reduced" in found["mqar"].setup
-    write_page(page, [row for x in found.values() for row in x.rows], is_reduced=is_reduced, **tables)
+    write_page(
+        page,
+        [row for x in found.values() for row in x.rows],
+        is_reduced=is_reduced,
+        need_roles=_need_roles(found),
+        **tables,
+    )
