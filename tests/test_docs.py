@@ -105,7 +105,16 @@ def test_every_option_that_the_manual_names_exists(capsys):
             main([command, "--help"])
     option = re.compile(r"(?<![\w-])--(?:model\.)?[a-z][a-z_]*[a-z]\b")
     known = set(option.findall(capsys.readouterr().out))
-    of_other_programs = {"--config_file", "--num_processes", "--only", "--seeds", "--arms", "--tracks", "--size"}
+    of_other_programs = {
+        "--config_file",
+        "--num_processes",
+        "--only",
+        "--seeds",
+        "--arms",
+        "--tracks",
+        "--size",
+        "--repeats",
+    }
     for page in (*PAGES, "docs/commands.md", "docs/configuration.md", "docs/formats.md", "docs/hub.md"):
         assert set(option.findall(read(page))) - known - of_other_programs <= {"--model"}, page
 
