@@ -1,7 +1,7 @@
 # The tests need onnxruntime, which has no build for Python 3.15 yet. The package itself runs on both.
 PYTHON ?= $(or $(shell command -v python$$(cat .python-version)),python3)
 BIN := .venv/bin
-PIP := $(BIN)/python -m pip install --quiet
+PIP := $(BIN)/python -m pip install --quiet --no-compile
 OLD_TRANSFORMERS := .venv/transformers-5.17
 PINNED_VERSION := $(shell sed -n "s/^transformers==//p" constraints.txt)
 COMMON_TESTS := $(addprefix .venv/sources/transformers-,5.17.0 $(PINNED_VERSION))
