@@ -1,9 +1,19 @@
 """Replays a function as one CUDA graph: small models on a GPU are bound by kernel launches."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
+
+
+def _copy(sources: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
+    """With one launch for each dtype."""
+    groups = defaultdict[torch.dtype, list[tuple[Tensor, Tensor]]](list)
+    for source, target in zip(sources, targets, strict=True):
+        groups[target.dtype].append((target, source))
+    for pairs in groups.values():
+        torch._foreach_copy_(*zip(*pairs, strict=True))
 
 
 class CudaGraphed:
@@ -41,7 +51,7 @@ class CudaGraphed:
             self._inputs = [x.clone(memory_format=torch.contiguous_format) for x in inputs]
             with torch.cuda.graph(self._graph, stream=self._stream, capture_error_mode="thread_local"):
                 self._outputs = self._function(*self._inputs)
-        for static, given in zip(self._inputs, inputs, strict=True):
-            static.copy_(given)
+        _copy(inputs, self._inputs)
         self._graph.replay()
-        return tuple(x.clone() for x in self._outputs)  # the next replay overwrites them
+        _copy(self._outputs, outputs := tuple(map(torch.empty_like, self._outputs)))  # the next replay overwrites them
+        return outputs

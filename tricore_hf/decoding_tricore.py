@@ -1,4 +1,4 @@
-"""One decoding step as a function of tensors, and its native replay on a CPU. Both are the model's forward."""
+"""One decoding step as a function of tensors, and its replay on a CPU or a GPU. All are the model's forward."""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -13,11 +13,11 @@ from .backends_tricore import backend_name, logger
 from .cache_tricore import LayerState, TriCoreCache, layer_state_shapes
 from .inputs_tricore import check_token_ids
 
-MOST_REPLAYED_ROWS = 64  # with more, torch's own products outweigh the overhead of its calls
+MOST_REPLAYED_ROWS = 64  # on a CPU. With more, torch's own products outweigh the overhead of its calls
+MOST_GRAPHS = 4  # for one model. Each holds the memory of its batch size.
 Step = Callable[..., Sequence[Tensor]]
 _TENSORS_PER_LAYER = len(LayerState._fields)
 _REPLAYED_DTYPES = (torch.float32, torch.bfloat16)
-_CPU = torch.device("cpu")
 
 
 def flatten(states: Sequence[LayerState]) -> list[Tensor]:
@@ -87,74 +87,93 @@ class Wiring:
 
 
 class _Replays:
-    """One model's recorded steps, by the batch size, the ids' dtype and the lack of a mask. None for a failure."""
+    """One model's recorded steps, by what they were recorded for. None for a failure."""
 
     def __init__(self, model: Any) -> None:
         self.wiring, self.config, self.dtype = Wiring(model), model.config, model.dtype
-        self.kind = type(model)
+        self.kind, self.device = type(model), model.device
         self.backbone = next(x for x in model.modules() if hasattr(x, "embed_tokens"))  # also under peft
         # Reading a config's field takes microseconds, so all that a token needs of it is worked out here.
-        self.is_possible = self.dtype in _REPLAYED_DTYPES and not (self.config.dropout and self.backbone.training)
+        dtypes = (*_REPLAYED_DTYPES, torch.float16) if self.device.type == "cuda" else _REPLAYED_DTYPES
+        self.is_possible = self.dtype in dtypes and not (self.config.dropout and self.backbone.training)
         self.vocab_size, self._shapes = self.config.vocab_size, dict[int, tuple[Any, ...]]()
-        self.steps: dict[tuple[int, torch.dtype, bool], Step | None] = {}
+        self.steps: dict[tuple[Any, ...], Step | None] = {}
 
     def checked_state(self, cache: TriCoreCache, rows: int) -> list[Tensor]:
         """Native code trusts its inputs' shapes, dtypes and strides."""
         if rows not in self._shapes:
             self._shapes[rows] = layer_state_shapes(self.config, rows) * self.config.num_hidden_layers
-        shapes, state = self._shapes[rows], flatten(cache.states)
-        found = [x.shape if x.dtype is torch.float32 and x.is_cpu and x.is_contiguous() else None for x in state]
-        if tuple(found) == shapes:
+        shapes, state, device = self._shapes[rows], flatten(cache.states), self.device
+        index = device.index if device.type == "cuda" else -1
+        found = [x.shape for x in state if x.dtype is torch.float32 and x.get_device() == index and x.is_contiguous()]
+        if tuple(found) == shapes and len(found) == len(state):
             return state
         cache.check_fits(self.config, rows)
-        return [x.to(_CPU, torch.float32).contiguous() for x in state or (torch.zeros(x, device=_CPU) for x in shapes)]
+        state = state or [torch.zeros(x, device=device) for x in shapes]
+        return [x.to(device, torch.float32).contiguous() for x in state]
+
+    def record(self, model: nn.Module, inputs: list[Tensor], is_masked: bool, compile_after: int | None) -> Step | None:
+        try:
+            if inputs[0].is_cuda:
+                from tricore_hf.gpu_step import GpuStep
+
+                self.steps = dict(list(self.steps.items())[1 - MOST_GRAPHS :])
+                alive = weakref.ref(model)
+                return GpuStep(lambda: DecodeStep(cast(nn.Module, alive())), compile_after)
+            from tricore_hf.kernels.replay import Replay
+
+            plain = DecodeStep(model)
+            return Replay(plain.masked if is_masked else plain, inputs, self.wiring.weights)
+        except MemoryError:
+            raise
+        except Exception as error:  # whatever it is, decoding can go on
+            logger.warning(f"TriCore decodes without its fast step, because {error}.")
+            return None
 
 
 _replays: weakref.WeakKeyDictionary[nn.Module, _Replays] = weakref.WeakKeyDictionary()
 
 
-def _recorded(step: Step, inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> Step | None:
-    try:
-        from tricore_hf.kernels.replay import Replay
-
-        return Replay(step, inputs, weights)
-    except MemoryError:
-        raise
-    except Exception as error:  # whatever it is, decoding can go on
-        logger.warning(f"TriCore decodes without its fast step, because {error}.")
-        return None
-
-
-def _is_watched() -> bool:
-    """Whether anything needs to see each operation, or changes what they do."""
-    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0 or torch.is_autocast_enabled("cpu")
+def _can_replay(ids: Tensor, unmasked: Tensor | None) -> bool:
+    # Nothing may need to see each operation, or change what they do.
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0 or ids.shape[1] > 1:
+        return False
+    if ids.is_cuda:
+        return unmasked is None and not (torch.is_autocast_enabled("cuda") or torch.cuda.is_current_stream_capturing())
+    if not ids.is_cpu or len(ids) > MOST_REPLAYED_ROWS or torch.is_autocast_enabled("cpu"):
+        return False
+    is_plain = unmasked is None or (unmasked.shape, unmasked.dtype, unmasked.is_cpu) == (ids.shape, torch.bool, True)
+    return is_plain and backend_name(ids.device) == "numba"
 
 
-def replayed_logits(model: Any, ids: Tensor, cache: TriCoreCache, unmasked: Tensor | None = None) -> Tensor | None:
-    """Advance the cache by ids [B, 1] without gradients, and return the logits [B, vocab]. None if it cannot."""
-    rows = ids.shape[0]
-    if _is_watched() or not ids.is_cpu or ids.shape[1] > 1 or rows > MOST_REPLAYED_ROWS:
-        return None
-    if backend_name(_CPU) != "numba":
-        return None
-    if unmasked is not None and (unmasked.shape, unmasked.dtype, unmasked.is_cpu) != (ids.shape, torch.bool, True):
+def replayed_logits(
+    model: Any, ids: Tensor, cache: TriCoreCache, unmasked: Tensor | None = None, compile_after: int | None = None
+) -> Tensor | None:
+    """Advance the cache by ids [B, 1] without gradients, and return the logits [B, vocab]. None if it cannot.
+
+    On a GPU, the step is compiled after `compile_after` tokens.
+    """
+    if not _can_replay(ids, unmasked):
         return None
     if (known := _replays.get(model)) is None or not known.wiring.is_unchanged() or known.kind is not type(model):
-        if not all(x.is_cpu and type(x) in (Tensor, nn.Parameter) for x in model.parameters()):
+        if not all(x.device == ids.device and type(x) in (Tensor, nn.Parameter) for x in model.parameters()):
             return None
         known = _replays[model] = _Replays(model)
-    if not known.is_possible or known.wiring.has_hooks(model):
+    if not known.is_possible or ids.device != known.device or known.wiring.has_hooks(model):
         return None
-    check_token_ids(ids if unmasked is None else ids * unmasked, known.vocab_size)
+    if ids.is_cpu:  # on a GPU, the step's own assertion does this
+        check_token_ids(ids if unmasked is None else ids * unmasked, known.vocab_size)
+    rows = ids.shape[0]
     inputs = [ids.contiguous(), *known.checked_state(cache, rows)]
     cache.bind(known.backbone)
     if unmasked is not None:
         earlier = torch.zeros_like(inputs[1])
         inputs[1:1] = unmasked.contiguous(), earlier if cache.last_output is None else earlier.copy_(cache.last_output)
-    if (key := (rows, ids.dtype, unmasked is None)) not in known.steps:
-        plain = DecodeStep(model)
-        known.steps[key] = _recorded(plain if unmasked is None else plain.masked, inputs, known.wiring.weights)
-    if (step := known.steps[key]) is None:
+    key = (rows, ids.dtype, unmasked is None, ids.is_cuda and compile_after)
+    if (step := known.steps.get(key, False)) is False:
+        step = known.record(model, inputs, unmasked is not None, compile_after)
+        known.steps[key] = step
+    if not callable(step):
         return None
     logits, output, *state = step(*inputs)
     if known.dtype != torch.float32:

@@ -4,7 +4,7 @@ from functools import partial
 
 from evaluation.benchmark import commands, contenders
 from evaluation.benchmark.contenders import Shape
-from evaluation.benchmark.inference_cases import INFERENCE
+from evaluation.benchmark.inference_cases import INFERENCE, ON_ANY_DEVICE
 from evaluation.benchmark.measuring import Case
 from tricore_hf.data.tasks.programs import Mutation
 from tricore_hf.train.presets import load_recipe
@@ -79,6 +79,7 @@ CASES = {
         *map(_stream, (1, 256)),
         _generate(1, 128),
         _generate(64, 8192),
+        *ON_ANY_DEVICE,
         *_COMMANDS,
     ],
 }

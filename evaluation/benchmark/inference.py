@@ -1,4 +1,4 @@
-"""The calls for inference on a CPU, with models in the recipes' shapes. Each function returns {contender: call}."""
+"""The calls for inference, with models in the recipes' shapes. Each function returns {contender: call}."""
 
 from functools import cache, partial
 from itertools import cycle
@@ -46,7 +46,7 @@ def _gpt2_forms(size: Size, decode: Call) -> Calls:
 
 def generate(size: Size, precision: Precision, rows: int, context: int, steps: int, device: torch.device) -> Calls:
     model, gpt2 = loaded("tricore", size, precision), _gpt2(size, precision, device)
-    ours, theirs = generate_from_caches(model, gpt2, rows, context, steps).values()
+    ours, theirs = generate_from_caches(model.to(device), gpt2.to(device), rows, context, steps).values()
     return {"tricore": ours, **_gpt2_forms(size, theirs)}
 
 

@@ -1,4 +1,4 @@
-"""The cases of inference on a CPU, with models in the recipes' shapes."""
+"""The cases of inference, with models in the recipes' shapes."""
 
 from dataclasses import replace
 from functools import partial
@@ -70,9 +70,9 @@ def _other_commands(size: Size, tokens: int = 2**18) -> list[Case]:
     ]
 
 
+ON_ANY_DEVICE = [*map(_generate, (SMALL, MEDIUM, BOOKS, READER, LARGE)), _generate(LARGE, "bf16")]
 INFERENCE = [
-    *map(_generate, (SMALL, MEDIUM, BOOKS, READER, LARGE)),
-    _generate(LARGE, "bf16"),
+    *ON_ANY_DEVICE,
     _generate(ODD, rows=3),
     _generate(SMALL, rows=64),
     _generate_late(SMALL),

@@ -1,5 +1,7 @@
 """Single tokens through `TriCoreStream`: plain, replayed, graphed or compiled, they give the model's own logits."""
 
+import gc
+import weakref
 from unittest import mock
 
 import pytest
@@ -7,7 +9,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from tests.model.helpers import TEXT_BLOCK, VOCAB, assert_close, cache_after, make_model, random_ids
-from tricore_hf import TriCoreBlock, TriCoreStream, decoding
+from tricore_hf import TriCoreBlock, TriCoreStream, decoding, gpu_step
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -53,8 +55,8 @@ def test_single_tokens_mix_with_longer_feeds_and_a_replaced_state(where):
 
 @pytest.mark.gpu
 def test_only_a_long_decode_compiles(monkeypatch):
-    compilations = mock.Mock(side_effect=lambda model, *_: torch.no_grad()(decoding.DecodeStep(model)))
-    monkeypatch.setattr(decoding, "compile_step", compilations)
+    compilations = mock.Mock(side_effect=lambda step, *_: step)
+    monkeypatch.setattr(gpu_step, "compile_step", compilations)
     monkeypatch.setattr(decoding, "COMPILE_AFTER_TOKENS", 30)
     stream, ids = TriCoreStream(make_model("cuda")), random_ids(2, 40)
     stream.feed(random_ids(2, 100))
@@ -64,6 +66,22 @@ def test_only_a_long_decode_compiles(monkeypatch):
     assert compilations.call_count == 1
     with pytest.raises(ValueError, match="outside the vocabulary"):
         stream.feed(torch.full((2, 1), VOCAB))
+
+
+@pytest.mark.parametrize("where", DEVICES)
+def test_generate_shares_the_fast_step_which_does_not_keep_the_model_alive(where):
+    model, prompts = make_model(where, torch.float32, **TEXT_BLOCK), random_ids(2, 5, where)
+    settings = {"max_new_tokens": 30, "return_dict_in_generate": True, "output_logits": True}
+    with torch.inference_mode():
+        model.generate(prompts[:1], **settings)
+    with mock.patch.object(TriCoreBlock, "forward", autospec=True, side_effect=TriCoreBlock.forward) as block:
+        output = model.generate(prompts[1:], **settings)
+    assert block.call_count == model.config.num_hidden_layers  # for the prompt
+    assert_close(torch.stack(output.logits, 1), model(output.sequences).logits[:, 4:-1], torch.float32)
+    alive = weakref.ref(model)
+    del model, block, output
+    gc.collect()
+    assert alive() is None
 
 
 def norm_of(model):

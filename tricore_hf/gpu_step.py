@@ -1,0 +1,76 @@
+"""A decoding step on a GPU: plain calls at first, then a CUDA graph, and in a long stream compiled kernels."""
+
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tricore_hf.backends_tricore import logger
+from tricore_hf.cuda_graph import CudaGraphed
+
+GRAPH_AFTER_TOKENS = 16
+Step = Callable[..., Sequence[Tensor]]
+
+
+def _matmul_as_sum(left: Tensor, right: Tensor) -> Tensor:
+    return (left.unsqueeze(-1) * right.unsqueeze(-3)).sum(-2)
+
+
+def _linear_as_sum(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    product = (x.unsqueeze(-2) * weight).sum(-1)
+    return product if bias is None else product + bias
+
+
+def compile_step(step: nn.Module, ids: Tensor, state: Sequence[Tensor]) -> Step:
+    """The step as GPU kernels for inputs like these. It shares the weights.
+
+    The step is exported and handed to Inductor, because torch.compile's checks on each call would cost as much as a
+    small model's arithmetic.
+    """
+    program = torch.export.export(step, (ids, *state))
+    # For one token, a library call per product costs more than the product. As sums they all fuse.
+    as_sums: dict[Any, Callable[..., Tensor]] = {torch.ops.aten.matmul.default: _matmul_as_sum}
+    if len(ids) == 1:
+        as_sums[torch.ops.aten.linear.default] = _linear_as_sum
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)  # torch warns of its own internals here
+        program = program.run_decompositions(as_sums)
+
+    held = dict(step.named_parameters(remove_duplicate=False)) | dict(step.named_buffers()) | program.constants
+    weights = [held[spec.target].detach() for spec in program.graph_signature.input_specs if spec.target is not None]
+    compiled = torch._inductor.compile(program.graph_module, [*weights, ids, *state])
+    return lambda *inputs: compiled(*weights, *inputs)
+
+
+class GpuStep:
+    """A step for one batch size. It is given as a function that makes it, so that this keeps no model alive."""
+
+    def __init__(self, make_step: Callable[[], nn.Module], compile_after: int | None) -> None:
+        self._make_step, self._compile_after = make_step, compile_after
+        self._step: Step = lambda *inputs: make_step()(*inputs)
+        self._tokens, self._lock = 0, threading.Lock()
+        self._stream: torch.cuda.Stream | None = None
+
+    def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
+        # A graph has one set of buffers, so threads and CUDA streams take turns. Buffers made in inference mode could
+        # not be written outside it.
+        with self._lock, torch.inference_mode(False), torch.no_grad():
+            stream = torch.cuda.current_stream(inputs[0].device)
+            if self._stream is not None and self._stream != stream:
+                stream.wait_stream(self._stream)
+            self._stream = stream
+            if self._tokens == self._compile_after:
+                self._compile(*inputs)
+            if self._tokens == GRAPH_AFTER_TOKENS and not isinstance(self._step, CudaGraphed):
+                self._step = CudaGraphed(self._step)
+            self._tokens += 1
+            return self._step(*inputs)
+
+    def _compile(self, ids: Tensor, *state: Tensor) -> None:
+        try:
+            self._step = CudaGraphed(compile_step(self._make_step(), ids, state))
+        except Exception as error:  # most often there is no compiler; whatever it is, decoding can go on
+            logger.warning(f"TriCoreStream goes on without compiling, more slowly: {error}")
