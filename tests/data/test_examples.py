@@ -177,8 +177,8 @@ def test_background_is_consecutive_whole_sentences(background):
 
 def test_facts_keep_their_order_and_go_to_every_boundary_alike():
     random = np.random.default_rng(0)
-    assert bury(["A.", "B."], [], random) == "A. B."
-    texts = [bury(["A.", "B."], ["x. ", "y. ", "z. "], random).split() for _ in range(1000)]
+    assert bury(["A.", "B."], [], random).text == "A. B."
+    texts = [bury(["A.", "B."], ["x. ", "y. ", "z. "], random).text.split() for _ in range(1000)]
     assert all([x for x in text if x.isupper()] == ["A.", "B."] for text in texts)
     places = [sum(x.islower() for x in text[: text.index(fact)]) for text in texts for fact in ("A.", "B.")]
     assert np.bincount(places) == pytest.approx([500] * 4, abs=70)
@@ -188,7 +188,7 @@ def test_facts_keep_their_order_and_go_to_every_boundary_alike():
 def test_mixing_keeps_the_facts_and_the_question_and_adds_lookalikes(prompt, background):
     lookalikes = find_lookalikes(background, [prompt])
     assert [len(x) for x in lookalikes] == [sum("Ann" in x for x in sentences_of(PROSE)[1:-1])]
-    mixed = Mixer(background, lookalikes, 0.5).mix(Example.of(prompt, " Bob"), 1000, np.random.default_rng(0))
+    mixed, _ = Mixer(background, lookalikes, 0.5).mix(Example.of(prompt, " Bob"), 1000, np.random.default_rng(0))
     text = mixed.turns[0].text
     assert re.sub(r"On day.*?by\.", "", text).split() == prompt.split()
     assert text.endswith(prompt[-5:])

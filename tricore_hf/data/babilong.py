@@ -133,4 +133,4 @@ def samples(
             yield _sample(question)
         else:
             sentences = list(text.sentences(int(random.integers(len(text))), room))
-            yield _sample(question, bury(question.facts, sentences, random))
+            yield _sample(question, bury(question.facts, sentences, random).text)

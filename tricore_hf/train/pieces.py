@@ -45,7 +45,8 @@ def _cut(batch: Batch, length: int, keeps_rows: bool) -> Iterator[Batch]:
     """
     is_labelled = batch["targets"] != IGNORED_LABEL
     whole = {name: x for name, x in batch.items() if x.ndim}
-    whole["write_weights"] = penalty_weights(is_labelled, None, batch.get("position_ids"))
+    if "write_weights" not in whole:
+        whole["write_weights"] = penalty_weights(is_labelled, None, batch.get("position_ids"))
     count, width = batch.get("count", is_labelled.sum()), is_labelled.shape[1]
     ends = [width] * len(is_labelled) if keeps_rows else (width - is_labelled.flip(1).byte().argmax(1)).tolist()
     order = sorted(range(len(ends)), key=ends.__getitem__, reverse=True)

@@ -142,7 +142,7 @@ class Recipe(SpeedOptions, OptimizerOptions, ScheduleOptions, TextOptions, Examp
         self.check_example_options()
         self._check_state_options()
         require_between(1, math.inf, self, "context", "steps", "batch_size", "gradient_accumulation_steps")
-        require_between(0, math.inf, self, "weight_decay")
+        require_between(0, math.inf, self, "weight_decay", "background_penalty")
         require_between(1e-12, math.inf, self, "learning_rate", "max_grad_norm", "minutes", "max_epochs")
         require_between(0, 1, self, "warmup_fraction", "decay_fraction", "beta2")
         require_between(0, 100_000, self, "evaluations")
@@ -157,6 +157,8 @@ class Recipe(SpeedOptions, OptimizerOptions, ScheduleOptions, TextOptions, Examp
         require_between(1, math.inf, self, "carry_windows", "piece_length")
         if self.carry_windows > 1 and not self.is_text:
             raise ValueError("--carry_windows is for text. Each example, and each sample of a track, starts afresh.")
+        if self.background_penalty != 1 and not self.model.write_penalty:
+            raise ValueError("--background_penalty multiplies --model.write_penalty, which is 0.")
         if self.model.architecture != "tricore" and (self.carry_windows > 1 or self.piece_length is not None):
             raise ValueError("--carry_windows and --piece_length need TriCore's state, and this is a baseline.")
 

@@ -104,7 +104,9 @@ class Stepper:
         set_learning_rate(self.optimizer, learning_rate)
         if isinstance(batch, list):
             return self._step(batch)
-        self._names = [name for name in ("input_ids", "targets", "position_ids", "count") if name in batch]
+        self._names = [
+            name for name in ("input_ids", "targets", "position_ids", "write_weights", "count") if name in batch
+        ]
         if self.graphed and batch["input_ids"].shape != self._graphed_shape:  # a curriculum's rows change length
             self._update, self._graphed_shape = CudaGraphed(self._run), batch["input_ids"].shape
         (loss,) = self._update(*(batch[name] for name in self._names))

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import IO, Self
+from typing import IO, NamedTuple, Self
 
 import numpy as np
 
@@ -113,22 +113,27 @@ def find_lookalikes(background: Background, texts: Iterable[str]) -> list[list[s
     return [x for x in found.values() if x]
 
 
-def bury(facts: Sequence[str], sentences: Sequence[str], random: np.random.Generator, gap: str = " ") -> str:
+class Buried(NamedTuple):
+    text: str
+    background: np.ndarray  # where each stretch of background starts and stops in it, in turn
+
+
+def bury(facts: Sequence[str], sentences: Sequence[str], random: np.random.Generator, gap: str = " ") -> Buried:
     """The facts in their order, each at a uniformly random boundary of the sentences.
 
     Each fact is followed by the white space that comes before it, or by `gap`. A newline gives it its own line.
     """
-    parts, done = list[str](), 0
+    parts, done = list[str](), 0  # stretches of background, and the facts between them
     for fact, place in zip(facts, np.sort(random.integers(len(sentences) + 1, size=len(facts))), strict=True):
-        parts += sentences[done:place]
-        done, after = place, gap
-        if parts and gap == "\n":
-            parts[-1] = parts[-1].rstrip(" ") + "\n" * (not parts[-1].endswith("\n"))
-        elif place and (before := sentences[place - 1]).endswith("\n"):
+        stretch, done, after = "".join(sentences[done:place]), place, gap
+        if stretch and gap == "\n":
+            stretch = stretch.rstrip(" ") + "\n" * (not stretch.endswith("\n"))
+        elif place and gap != "\n" and (before := sentences[place - 1]).endswith("\n"):
             after = before[len(before.rstrip()) :]
-        parts.append(fact + after)
-    parts += sentences[done:]
-    return "".join(parts).rstrip()
+        parts += [stretch, fact + after]
+    parts.append("".join(sentences[done:]))
+    text = "".join(parts).rstrip()
+    return Buried(text, np.cumsum([0, *map(len, parts)]).clip(max=len(text)))
 
 
 class Mixer:
@@ -150,10 +155,10 @@ class Mixer:
         running.reverse()
         return [(alike if x else running).pop() for x in is_alike]
 
-    def mix(self, example: Example, size: int, random: np.random.Generator) -> Example:
+    def mix(self, example: Example, size: int, random: np.random.Generator) -> tuple[Example, Buried]:
         """The example with at most `size` bytes of background in the turn before its first completion."""
         if not (sentences := self._sentences(size, random)):
-            return example
+            return example, Buried("", np.zeros(0, int))
         place = next(i for i, turn in enumerate(example.turns) if turn.is_target) - 1
         text = example.turns[place].text
         if "\n" in text.rstrip():
@@ -164,6 +169,6 @@ class Mixer:
             question = " " + text[len(body) :]
         gap = "\n" if "\n" in body else " "
         facts = body.split("\n") if gap == "\n" else [x.strip() for x in sentences_of(body)]
-        turns = list(example.turns)
-        turns[place] = turns[place]._replace(text=bury(facts, sentences, random, gap) + question)
-        return example._replace(turns=turns)
+        turns, buried = list(example.turns), bury(facts, sentences, random, gap)
+        turns[place] = turns[place]._replace(text=buried.text + question)
+        return example._replace(turns=turns), buried

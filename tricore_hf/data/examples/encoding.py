@@ -164,6 +164,18 @@ class Encoder:
             raise ValueError(f"The tokenizer drops the whole prompt of {lost.place}. Remove it, or use another.")
         return encoded
 
+    def within(self, example: Example, text: str, edges: np.ndarray) -> np.ndarray:
+        """Whether each token of the example ends inside one of the stretches of `text` that `edges` open and close."""
+        flags = []
+        for content, _ in self._parts(example):
+            if isinstance(content, int):
+                flags.append(np.zeros(1, bool))
+                continue
+            lasts = np.array([stop - 1 for _, stop in self._backend.encode(content, add_special_tokens=False).offsets])
+            start = content.find(text)
+            flags.append((np.searchsorted(edges, lasts - start, "right") % 2 == 1) & (start >= 0))
+        return np.concatenate(flags)
+
     def in_groups(self, examples: Iterable[Example]) -> Iterator[tuple[list[Example], list[np.ndarray]]]:
         """Any number of examples with their tokens, as many at a time as is quick and small."""
         group, length = [], 0

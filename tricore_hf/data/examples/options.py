@@ -33,6 +33,7 @@ class ExampleOptions:
         background_tokens: The most background that an example gets, in each of the equal stages of the run. By default
             [0, 0, 64, 256, 1024].
         background_lookalikes: The share of the background that is sentences with words typical of the examples.
+        background_penalty: How many times `--model.write_penalty` a write costs at a token of the background.
     """
 
     examples: str | None = None
@@ -43,6 +44,7 @@ class ExampleOptions:
     background: str | None = None
     background_tokens: list[int] | None = None
     background_lookalikes: float = 0.5
+    background_penalty: float = 1.0
 
     @property
     def columns(self) -> Columns:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,13 +11,14 @@ from transformers import PreTrainedTokenizerFast
 
 from tricore_hf.data.corpus.documents import Corpus
 from tricore_hf.data.corpus.vocabulary import learn_from_snippets
-from tricore_hf.data.examples.background import Background, Mixer, find_lookalikes
+from tricore_hf.data.examples.background import Background, Buried, Mixer, find_lookalikes
 from tricore_hf.data.examples.encoding import Encoder, prepare_tokenizer
 from tricore_hf.data.examples.rows import Example
 from tricore_hf.data.examples.splits import Split, split_examples
 from tricore_hf.data.examples.store import EncodedExamples
 from tricore_hf.data.tasks.task import stream_seed
 from tricore_hf.data.tokenizers import text_tokenizer, tokenizer_kind, vocabulary_size
+from tricore_hf.loss_tricore import IGNORED_LABEL, penalty_weights
 from tricore_hf.train.recipe import LONGEST_PIECE, Recipe
 from tricore_hf.train.sources.base import Batch, Metrics, Predict, Source, on_device, shuffled_item
 from tricore_hf.train.sources.exact_match import score_examples
@@ -38,6 +39,12 @@ class _Plan(NamedTuple):
 
     rows: list[np.ndarray]
     lengths: np.ndarray  # the most tokens that each example may take, with its background
+
+
+class _Mixed(NamedTuple):
+    example: Example
+    encoded: np.ndarray
+    buried: Buried
 
 
 def _rounded_up(length: float) -> int:
@@ -171,36 +178,47 @@ class ExampleSource(Source):
 
     def _buried(
         self, mixer: Mixer, examples: Sequence[Example], own: Iterable[int], most: Sequence[int], seeds: Sequence[int]
-    ) -> list[tuple[Example, np.ndarray]]:
-        """Each example with as much background as keeps it within its `most` tokens, and its tokens."""
+    ) -> list[_Mixed]:
+        """Each example with as much background as keeps it within its `most` tokens."""
         sizes = [_AIM * self._bytes_per_token * (limit - length) for length, limit in zip(own, most, strict=True)]
-        done: dict[int, tuple[Example, np.ndarray]] = {}
+        done: dict[int, _Mixed] = {}
         while left := [i for i in range(len(examples)) if i not in done]:
             mixed = [mixer.mix(examples[i], int(sizes[i]), np.random.default_rng(seeds[i])) for i in left]
-            for i, example, encoded in zip(left, mixed, self.encoder.encode(mixed), strict=True):
+            every = self.encoder.encode([example for example, _ in mixed])
+            for i, (example, buried), encoded in zip(left, mixed, every, strict=True):
                 if len(encoded) - 1 <= most[i]:
-                    done[i] = example, encoded
+                    done[i] = _Mixed(example, encoded, buried)
                 sizes[i] *= 0.9 * most[i] / len(encoded)
         return [done[i] for i in range(len(examples))]
 
-    def _tokens(self, numbers: np.ndarray, lengths: np.ndarray, step: int) -> list[np.ndarray]:
+    def _tokens(self, numbers: np.ndarray, lengths: np.ndarray, step: int) -> tuple[list[np.ndarray], list[_Mixed]]:
+        """The examples' tokens and, if they have background, how they were mixed."""
         places, own, most = self.splits.training.places[numbers], self._lengths[numbers], lengths[numbers]
         if np.array_equal(own, most):
-            return [self._encoded[x] for x in places]
+            return [self._encoded[x] for x in places], []
         seeds = [stream_seed(self.recipe.seed, f"background {step}", int(x)) for x in numbers]
         examples = list(self.splits.training.examples.each(places))
-        return [x for _, x in self._buried(self._mixer, examples, own, most.tolist(), seeds)]
+        mixed = self._buried(self._mixer, examples, own, most.tolist(), seeds)
+        return [x.encoded for x in mixed], mixed
 
     def _packed(self, rows: list[np.ndarray], lengths: np.ndarray, step: int, own: slice) -> Batch:
         longest = max(int(lengths[x].sum()) for x in rows)
-        tokens = iter(self._tokens(np.concatenate(rows[own]), lengths, step))
+        tokens, mixed = self._tokens(np.concatenate(rows[own]), lengths, step)
         width = self.row_length if longest <= self.row_length else _rounded_up(longest)
-        return packed_batch([list(islice(tokens, len(x))) for x in rows[own]], width)
+        bounds = list(pairwise(np.cumsum([0, *map(len, rows[own])]).tolist()))
+        batch = packed_batch([tokens[a:b] for a, b in bounds], width)
+        if (factor := self.recipe.background_penalty) != 1:
+            weights = penalty_weights(batch["targets"] != IGNORED_LABEL, None, batch["position_ids"])
+            for row, (a, b) in zip(weights, bounds, strict=True) if mixed else ():
+                flags = np.concatenate([self.encoder.within(x.example, *x.buried)[:-1] for x in mixed[a:b]])
+                row[np.flatnonzero(flags)] *= factor
+            batch["write_weights"] = weights
+        return batch
 
     def _unpacked(self, rows: list[np.ndarray], lengths: np.ndarray, step: int, own: slice) -> Iterator[Batch]:
         """The same examples in rows of their own, in parts of like lengths. Every process has as many parts."""
         numbers, parts = np.concatenate(rows[own]), self.recipe.gradient_accumulation_steps
-        tokens, sizes = self._tokens(numbers, lengths, step), np.log2(lengths[numbers]).astype(int)
+        tokens, sizes = self._tokens(numbers, lengths, step)[0], np.log2(lengths[numbers]).astype(int)
         for size in np.unique(np.log2(lengths[np.concatenate(rows)]).astype(int)):
             for chosen in np.array_split(np.flatnonzero(sizes == size), parts):
                 yield padded_batch([tokens[x] for x in chosen])
@@ -235,5 +253,5 @@ class ExampleSource(Source):
         examples = self._first_held_out(_FINAL if final else _QUICK, most := max(self.stages))
         own = self._held_out_lengths[: len(examples)]
         buried = self._buried(self._held_out_mixer, examples, own, (own + most).tolist(), range(len(examples)))
-        scores = score_examples(predict, self.encoder, (x for x, _ in buried))
+        scores = score_examples(predict, self.encoder, (x.example for x in buried))
         return {f"buried_{name}": scores[name] for name in ("exact_match", "loss")}
