@@ -18,18 +18,25 @@ WORKS = Path(__file__).with_suffix(".tsv")
 SPLITS = ("train", "validation", "test")
 
 
-def arrange(clone: Path, folder: Path, every: int = 1) -> None:
-    """Copy the listed works into the folders of their splits. Of the training works, take one in `every`."""
+def works(split: str) -> list[str]:
     with WORKS.open(encoding="utf-8", newline="") as file:
-        works = [row for row in csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE) if row["split"] in SPLITS]
-    training = [row for row in works if row["split"] == "train"]
-    for row in training[::every] + [row for row in works if row["split"] != "train"]:
-        source, copy = (x / f"{row['work']}.md" for x in (clone, folder / row["split"]))
+        return [x["work"] for x in csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE) if x["split"] == split]
+
+
+def copy_works(clone: Path, names: list[str], folder: Path) -> None:
+    for name in names:
+        source, copy = (x / f"{name}.md" for x in (clone, folder))
         if not source.is_file():
-            raise FileNotFoundError(f"{clone} is not a whole clone of classic-books-markdown: it lacks {row['work']}.")
+            raise FileNotFoundError(f"{clone} is not a whole clone of classic-books-markdown: it lacks {name}.")
         if not copy.exists() or copy.stat().st_size != source.stat().st_size:
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source, copy)
+
+
+def arrange(clone: Path, folder: Path, every: int = 1) -> None:
+    """Copy the listed works into the folders of their splits. Of the training works, take one in `every`."""
+    for split in SPLITS:
+        copy_works(clone, works(split)[:: every if split == "train" else 1], folder / split)
 
 
 def books_recipe(folder: Path) -> Recipe:

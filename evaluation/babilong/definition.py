@@ -46,7 +46,8 @@ PUBLISHED: dict[str, dict[str, float]] = {
 }
 ABLATIONS: dict[str, tuple[str, Row]] = {
     "no_threshold": ("Without the threshold", {"model": {"write_threshold": 0.0}}),
-    "no_penalty": ("Without the penalty", {"model": {"write_penalty": 0.0}}),
+    "no_penalty": ("Without the penalty", {"model": {"write_penalty": 0.0}, "background_penalty": 1.0}),
+    "even_penalty": ("Without the higher penalty in the background", {"background_penalty": 1.0}),
     "lasting_first_layer": (
         "With a first layer that does not decay",
         {"model": {"layer_decay_init": None, "fixed_decay_layers": None}},

@@ -36,6 +36,7 @@ def story(draw):
 @pytest.fixture(autouse=True)
 def _data(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(babilong, "training_samples", lambda babi, task, _: training_samples(babi, task, 200))
     Path("BABI").mkdir()
     draw = random.Random(0)
     for name in ("qa1_single-supporting-fact_train.txt", "qa1_test.txt", "qa10_train.txt"):
@@ -51,7 +52,7 @@ def solve(text, question):
 def test_the_splits_are_apart_and_renamed_copies_stay_right():
     train, validation, test = (questions("BABI", "qa1", x) for x in ("train", "validation", "test"))
     assert (len(validation), len(test), {len(x.facts) for x in test}) == (8, 80, {3, 6})
-    rows = list(training_samples("BABI", "qa1", copies=30))
+    rows = list(training_samples("BABI", "qa1", renamed=2000))
     assert len({x["input"] for x in rows}) > 10 * len(train)
     assert all(solve(x["input"], x["question"]) == x["target"] for x in rows)
     assert not {(x["input"], x["question"]) for x in rows} & {(" ".join(x.facts), x.question) for x in validation}
@@ -78,7 +79,7 @@ def test_the_guide_runs_with_fewer_steps_and_samples(capsys):
 
 def test_every_arm_is_within_the_budget():
     found = {task: arms(task, "examples", "books", 55) for task in (*TASKS, READER)}
-    assert [len(x) for x in found.values()] == [4, 10, 1, 1, 1, 1]
+    assert [len(x) for x in found.values()] == [4, 11, 1, 1, 1, 1]
     sizes = [count_parameters(x.recipe.model, 2048, 4096) for x in found["qa2"].values()]
     assert max(sizes) < 1.5 * min(sizes) < 1_000_000
 

@@ -88,13 +88,17 @@ def _sample(question: Question, text: str | None = None) -> dict[str, str]:
     return {"input": text or " ".join(question.facts), "question": question.question, "target": question.target}
 
 
-def training_samples(folder: str | Path, task: str, copies: int = 0, seed: int = 0) -> Iterator[dict[str, str]]:
-    """The training questions without background and, for tasks 1 to 5, this many renamed copies of them."""
+def training_samples(folder: str | Path, task: str, renamed: int = 0, seed: int = 0) -> Iterator[dict[str, str]]:
+    """The training questions without background and, for tasks 1 to 5, this many renamed copies of some of them.
+
+    A question is copied the more often the fewer facts it has, because a model first learns a task from short stories.
+    """
     given, held_out = questions(folder, task, "train"), set(questions(folder, task, "validation"))
     yield from map(_sample, given)
-    for copy in range(copies if task in _RENAMED_TASKS else 0):
-        renamed = _renamed(given, np.random.default_rng(stream_seed(seed, task, copy)))
-        yield from (_sample(x) for x in renamed if x not in held_out)
+    if task in _RENAMED_TASKS:
+        random, weights = np.random.default_rng(stream_seed(seed, task)), 1 / np.array([len(x.facts) for x in given])
+        chosen = [given[x] for x in random.choice(len(given), renamed, p=weights / weights.sum())]
+        yield from (_sample(x) for x in _renamed(chosen, random) if x not in held_out)
 
 
 def samples(

@@ -157,7 +157,7 @@ class Recipe(SpeedOptions, OptimizerOptions, ScheduleOptions, TextOptions, Examp
         require_between(1, math.inf, self, "carry_windows", "piece_length")
         if self.carry_windows > 1 and not self.is_text:
             raise ValueError("--carry_windows is for text. Each example, and each sample of a track, starts afresh.")
-        if self.background_penalty != 1 and not self.model.write_penalty:
+        if self.model.architecture == "tricore" and self.background_penalty != 1 and not self.model.write_penalty:
             raise ValueError("--background_penalty multiplies --model.write_penalty, which is 0.")
         if self.model.architecture != "tricore" and (self.carry_windows > 1 or self.piece_length is not None):
             raise ValueError("--carry_windows and --piece_length need TriCore's state, and this is a baseline.")
