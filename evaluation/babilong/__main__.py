@@ -15,7 +15,6 @@ from tricore_hf.data.corpus.overlap import NOTABLE, copied_share
 from tricore_hf.data.corpus.tokens import read_corpus
 from tricore_hf.data.examples.background import Background
 from tricore_hf.data.tokenizers import byte_tokenizer
-from tricore_hf.train.presets import load_recipe
 
 
 def _check_held_out(held_out: str, books: str) -> None:
@@ -34,7 +33,6 @@ def main(
     plain: bool = False,
     longest: str = "10M",
     test: bool = False,
-    minutes: float | None = None,
     output_dir: Path = Path("runs/babilong"),
     work_dir: Path = Path("runs/babilong"),
     **options: Any,
@@ -50,7 +48,6 @@ def main(
         plain: Whether to run plain bAbI, on all 20 tasks, in the place of BABILong.
         longest: The longest length to score for now, such as 128K.
         test: Whether to score bAbI's test files, and not the validation stories. Do it last, and in other books.
-        minutes: For each run. By default the recipe's.
         output_dir: The folder for the records and the pages.
         work_dir: The folder for the examples and the models.
     """
@@ -61,9 +58,8 @@ def main(
     for location in scored_in.values():
         _check_held_out(location, books)
     shared = {"background": None if plain else absolute(books)}
-    minutes = minutes or load_recipe("babilong", examples="", background="").minutes
     setups = [
-        {"task": task, "examples": absolute(str(work_dir.absolute() / "data" / task)), **shared, "minutes": minutes}
+        {"task": task, "examples": absolute(str(work_dir.absolute() / "data" / task)), **shared}
         for task in tasks or known
     ]
     runner = Runner(STUDY, setups, output_dir, **options)

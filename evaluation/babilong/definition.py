@@ -3,11 +3,13 @@
 import hashlib
 import json
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from evaluation.comparison import SEEDS, Arm, Study, Sweep
 from evaluation.records import Row
+from tricore_hf.pretrained import SHIPPED
 from tricore_hf.train.card import ARCHITECTURE_NAMES
 from tricore_hf.train.card_text import without_paths
 from tricore_hf.train.loop import Training
@@ -19,7 +21,17 @@ TASKS = [f"qa{number}" for number in range(1, 6)]
 PLAIN_TASKS = [f"qa{number}" for number in range(1, 21)]
 READER = "reader"  # one model for all of TASKS
 _WITH_BASELINES, _WITH_ABLATIONS = ("qa1", "qa2"), "qa2"
-_SHORT = 0.2  # of the minutes, for a sweep's trial and for plain bAbI
+TUNED = "tuned"  # the arm of a task's own model, which starts from the shipped reader
+# The reader's 55 minutes and the tuning make an hour. Models that are compared from scratch get less.
+MINUTES = {TUNED: 5, "compared": 12, "trial": 3, "plain": 5}
+_TUNING: Row = {
+    "init_from": "tricore-reader",
+    "train_tokenizer": None,
+    "background_tokens": [0, 64, 256, 768, 1536],
+    "learning_rate": 0.001,
+    "keep_best": False,
+    "evaluations": 0,
+}
 
 
 class Length(NamedTuple):
@@ -36,7 +48,7 @@ LENGTHS = {
     "10M": Length(10_000_000, 20),
 }
 # GPT-2 has no positions past its training, and Transformers' Gated DeltaNet must hold a whole sample at once.
-_LONGEST = {"gpt2": "1K", "gated_deltanet": "128K", "mamba2": "1M", "tricore": "10M"}
+_LONGEST = {"gpt2": "1K", "gated_deltanet": "128K", "mamba2": "1M", "tricore": "1M", TUNED: "10M"}
 # Means over qa1 to qa5, in percent, from the figure in Kuratov et al. (2024), arXiv 2406.10149.
 PUBLISHED: dict[str, dict[str, float]] = {
     "ARMT, 137M, fine-tuned": {"0K": 99, "16K": 98, "128K": 97, "1M": 93, "10M": 77},
@@ -66,7 +78,7 @@ def tasks_of(setup: Row) -> list[str]:
 
 def lengths_of(setup: Row, arm: str) -> list[str]:
     names = list(LENGTHS)
-    longest = "1M" if ":" in arm or setup["task"] == READER else _LONGEST[arm]
+    longest = _LONGEST.get(arm, "128K")  # for an ablation
     return names[: names.index(longest) + 1] if setup["background"] else names[:1]
 
 
@@ -86,20 +98,29 @@ def train_and_keep(training: Training) -> Row:
     return kept | {"validation": {"accuracy": accuracy}, "folder": folder.name}
 
 
-def arms(task: str, examples: str, background: str | None, minutes: float) -> dict[str, Arm]:
-    """Without a background this is plain bAbI. Every model of a task gets the same data and the same minutes."""
-    data: Row = {"examples": examples, "background": background, "minutes": minutes, "mixed_precision": "no"}
+def arms(task: str, examples: str, background: str | None) -> dict[str, Arm]:
+    """Without a background this is plain bAbI."""
+
+    def recipe(**changes: Any) -> Recipe:
+        return load_recipe("babilong", examples=examples, background=background, mixed_precision="no", **changes)
+
+    arm = partial(Arm, probe=train_and_keep)
     if background is None:
-        recipe = load_recipe("babilong", **data | {"background_tokens": None, "minutes": _SHORT * minutes})
-        return {"tricore": Arm("TriCore", recipe, probe=train_and_keep, priority=3)}
-    ours = load_recipe("babilong", **data)
-    found = {"tricore": Arm("TriCore", ours, SEEDS[: 3 if task == _WITH_ABLATIONS else 1], probe=train_and_keep)}
-    for name, shape in _BASELINES.items() if task in _WITH_BASELINES else ():
-        recipe = load_recipe("babilong", **data, model=shape | {"architecture": name})
-        sweep = Sweep(recipe.changed(minutes=_SHORT * minutes), 3.0, train_and_keep)
-        found[name] = Arm(ARCHITECTURE_NAMES[name], recipe, sweep=sweep, probe=train_and_keep, priority=2)
+        plain = recipe(background_tokens=None, background_penalty=1.0, minutes=MINUTES["plain"])
+        return {"tricore": arm("TriCore", plain, priority=3)}
+    if task == READER:
+        return {"tricore": arm("TriCore", recipe())}
+    found, ours = {}, recipe(minutes=MINUTES["compared"])
+    if _TUNING["init_from"] in SHIPPED:
+        found[TUNED] = arm("TriCore", recipe(**_TUNING, minutes=MINUTES[TUNED]))
+    if task in _WITH_BASELINES:
+        found["tricore"] = arm("TriCore", ours, SEEDS[: 3 if task == _WITH_ABLATIONS else 1], priority=1)
+        for name, shape in _BASELINES.items():
+            theirs = recipe(minutes=ours.minutes, model=shape | {"architecture": name})
+            sweep = Sweep(theirs.changed(minutes=MINUTES["trial"]), 3.0, train_and_keep)
+            found[name] = arm(ARCHITECTURE_NAMES[name], theirs, sweep=sweep, priority=2)
     for name, (label, changes) in ABLATIONS.items() if task == _WITH_ABLATIONS else ():
-        found[f"ablation:{name}"] = Arm(label, ours.changed(**changes), probe=train_and_keep, priority=2.5)
+        found[f"ablation:{name}"] = arm(label, ours.changed(**changes), priority=2.5)
     return found
 
 

@@ -6,7 +6,7 @@ from statistics import fmean
 
 from scipy.stats import binomtest
 
-from evaluation.babilong.definition import LENGTHS, PLAIN_TASKS, PUBLISHED, READER, STUDY, TASKS
+from evaluation.babilong.definition import LENGTHS, MINUTES, PLAIN_TASKS, PUBLISHED, READER, STUDY, TASKS
 from evaluation.babilong.scoring import BOOKS, OTHER, OTHER_LENGTH, identity, scores_path
 from evaluation.comparison import Comparison
 from evaluation.pages import table, write_page
@@ -91,7 +91,7 @@ def write(records: Path, page: Path) -> None:
         page,
         [row for x in comparisons for row in x.rows],
         split=scores.split,
-        minutes=sorted({x.setup["minutes"] for x in comparisons}),
+        minutes=MINUTES,
         means=table(["Model", *LENGTHS], means),
         by_task=_table(["Task", "Model", "Seed", *columns], by_task),
         reader=_table(["Task", *columns], reader),

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from evaluation.babilong.definition import LENGTHS, lengths_of, tasks_of
+from evaluation.babilong.definition import LENGTHS, READER, lengths_of, tasks_of
 from evaluation.comparison import Comparison
 from evaluation.records import Row, add_rows, provenance, read_rows
 from tricore_hf.data.babilong import BYTES_PER_TOKEN, Split, as_example, samples
@@ -40,7 +40,7 @@ class Scorer:
     def cells(self, comparison: Comparison, arm: str) -> Iterator[tuple[Row, Row]]:
         """Each run of the arm, with each cell that it needs."""
         places = [(length, BOOKS) for length in lengths_of(comparison.setup, arm)]
-        if OTHER in self.backgrounds and arm == "tricore" and comparison.setup["background"]:
+        if OTHER in self.backgrounds and comparison.setup["task"] == READER:
             places.append((OTHER_LENGTH, OTHER))
         for place, run in enumerate(comparison.runs(arm)):
             for task, (length, kind) in ((x, y) for x in tasks_of(comparison.setup) for y in places):
