@@ -6,14 +6,14 @@ from statistics import fmean
 
 from scipy.stats import binomtest
 
-from evaluation.babilong.definition import LENGTHS, MINUTES, PLAIN_TASKS, PUBLISHED, READER, STUDY, TASKS
+from evaluation.babilong.definition import LENGTHS, MINUTES, PLAIN_TASKS, PUBLISHED, READER, STUDY, TASKS, TUNED
 from evaluation.babilong.scoring import BOOKS, OTHER, OTHER_LENGTH, identity, scores_path
-from evaluation.comparison import Comparison
 from evaluation.pages import table, write_page
 from evaluation.records import Row, read_rows
 from tricore_hf.plotting import panels, save, style, styles
 
-_OURS = {"tricore": "TriCore, a model for each task", READER: "TriCore, one model for all five"}
+_OURS = {TUNED: "TriCore, 0.5M, a model for each task", READER: "tricore-reader, 0.5M, one model for all five"}
+_COLUMNS = [*LENGTHS, f"{OTHER_LENGTH}, other text"]
 Curve = dict[str, float]
 
 
@@ -38,13 +38,13 @@ class Scores:
 
     def line(self, run: Row, task: str) -> list[str]:
         cells = [*(self.cell(run, task, x) for x in LENGTHS), self.cell(run, task, OTHER_LENGTH, OTHER)]
-        return [f"{run['parameters']:,}", *map(with_interval, cells)]
+        return list(map(with_interval, cells))
 
     def mean(self, runs: dict[str, Row]) -> Curve:
         """At each length that all five tasks have been scored at."""
         found = {x: [y for task, run in runs.items() if (y := self.cell(run, task, x))] for x in LENGTHS}
         whole = {x: cells for x, cells in found.items() if len(cells) == len(TASKS)}
-        return {x: 100 * fmean(y["correct"] / y["samples"] for y in cells) for x, cells in whole.items()}
+        return {x: round(100 * fmean(y["correct"] / y["samples"] for y in cells), 1) for x, cells in whole.items()}
 
 
 def _draw(curves: dict[str, Curve], path: Path) -> None:
@@ -59,41 +59,61 @@ def _draw(curves: dict[str, Curve], path: Path) -> None:
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    return table(header, rows) if rows else "Not measured."
+    """Without the columns that no row has a score in."""
+    kept = [place for place in range(len(header)) if any(row[place] != "–" for row in rows)]
+    return table([header[x] for x in kept], [[row[x] for x in kept] for row in rows]) if rows else "Not measured."
+
+
+def _sizes(run: Row) -> list[str]:
+    return [f"{run[name]:,}" for name in ("parameters", "steps")]
+
+
+class Findings:
+    """The study's finished runs, and the tables of their scores."""
+
+    def __init__(self, records: Path) -> None:
+        self.comparisons, self.scores = STUDY.comparisons(records), Scores(records)
+        self._long = {x.setup["task"]: x for x in self.comparisons if x.setup["background"]}
+        self.reader = next(iter(self._long[READER].runs("tricore")), None) if READER in self._long else None
+        self._tuned = {task: runs[0] for task, x in self._long.items() if (runs := x.runs(TUNED))}
+
+    @property
+    def rows(self) -> list[Row]:
+        return [row for x in self.comparisons for row in x.rows]
+
+    def _readers(self) -> dict[str, Row]:
+        return dict.fromkeys(TASKS, self.reader) if self.reader else {}
+
+    def curves(self) -> dict[str, Curve]:
+        ours = {_OURS[TUNED]: self.scores.mean(self._tuned), _OURS[READER]: self.scores.mean(self._readers())}
+        return {label: curve for label, curve in ours.items() if curve} | PUBLISHED
+
+    def means(self) -> str:
+        rows = [[name, *(f"{x[y]:g}" if y in x else "–" for y in LENGTHS)] for name, x in self.curves().items()]
+        return _table(["Model", *LENGTHS], rows)
+
+    def by_task(self, arm: str, title: str = "Task") -> str:
+        runs = self._readers() if arm == READER else self._tuned
+        return _table([title, *_COLUMNS], [[x, *self.scores.line(runs[x], x)] for x in TASKS if x in runs])
+
+    def from_scratch(self) -> str:
+        rows = [
+            [task, x.arms[arm].label, run["recipe"]["seed"], *_sizes(run), *self.scores.line(run, task)]
+            for task in TASKS
+            if (x := self._long.get(task))
+            for arm, runs in x.finished.items()
+            for run in runs
+            if arm != TUNED
+        ]
+        return _table(["Task", "Model", "Seed", "Parameters", "Steps", *_COLUMNS], rows)
+
+    def plain(self) -> str:
+        runs = {x.setup["task"]: x.rows[0] for x in self.comparisons if not x.setup["background"]}
+        rows = [[x, with_interval(self.scores.cell(runs[x], x, "0K"))] for x in PLAIN_TASKS if x in runs]
+        return _table(["Task", "Correct"], rows)
 
 
 def write(records: Path, page: Path) -> None:
-    if not (comparisons := STUDY.comparisons(records)):
-        return
-    scores = Scores(records)
-    long: dict[str, Comparison] = {x.setup["task"]: x for x in comparisons if x.setup["background"]}
-    plain = {x.setup["task"]: x.rows[0] for x in comparisons if not x.setup["background"]}
-    first = {name: runs[0] for name, x in long.items() if (runs := x.runs("tricore"))}
-    curves = {
-        _OURS["tricore"]: scores.mean({task: first[task] for task in TASKS if task in first}),
-        _OURS[READER]: scores.mean(dict.fromkeys(TASKS, first[READER]) if READER in first else {}),
-    }
-    curves = {label: curve for label, curve in curves.items() if curve} | PUBLISHED
-    _draw(curves, page.with_suffix(".png"))
-
-    by_task = [
-        [task, x.arms[arm].label, run["recipe"]["seed"], *scores.line(run, task)]
-        for task in TASKS
-        if (x := long.get(task))
-        for arm, runs in x.finished.items()
-        for run in runs
-    ]
-    columns = ["Parameters", *LENGTHS, f"{OTHER_LENGTH}, other text"]
-    means = [[label, *(f"{curve[x]:.0f}" if x in curve else "–" for x in LENGTHS)] for label, curve in curves.items()]
-    reader = [[task, *scores.line(first[READER], task)] for task in TASKS if READER in first]
-    babi = [[task, with_interval(scores.cell(plain[task], task, "0K"))] for task in PLAIN_TASKS if task in plain]
-    write_page(
-        page,
-        [row for x in comparisons for row in x.rows],
-        split=scores.split,
-        minutes=MINUTES,
-        means=table(["Model", *LENGTHS], means),
-        by_task=_table(["Task", "Model", "Seed", *columns], by_task),
-        reader=_table(["Task", *columns], reader),
-        plain=_table(["Task", "Correct"], babi),
-    )
+    if (found := Findings(records)).comparisons:
+        _draw(found.curves(), page.with_suffix(".png"))
+        write_page(page, found.rows, found=found, minutes=MINUTES)
