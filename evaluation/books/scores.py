@@ -5,13 +5,13 @@ from pathlib import Path
 
 from evaluation.command import run_command
 from evaluation.records import Row, add_rows, provenance, read_rows
-from training.books import arrange
+from training.books import copy_works, works
 from tricore_hf import weights_digest
 from tricore_hf.devices import pick_device
 from tricore_hf.loading import load_model
 from tricore_hf.train.evaluation import evaluate_model
 
-MODELS = ("runs/books/tricore-books", "distilbert/distilgpt2", "openai-community/gpt2")
+MODELS = ("tricore-books", "distilbert/distilgpt2", "openai-community/gpt2")
 RECORDS_NAME = "books_scores.jsonl"
 # The larger models get a sample, which keeps them to minutes on a CPU.
 OPENING_CHARACTERS, PAIRS_PER_PARADIGM, CONTEXT = 100_000, 100, 1024
@@ -37,17 +37,24 @@ def blimp_accuracy(name: str, clone: Path, pairs: int | None) -> float:
     return float(results["results"]["pairs"]["acc,none"])
 
 
-def main(clone: Path, blimp: Path, output_dir: Path = Path("runs/books"), models: tuple[str, ...] = MODELS) -> None:
+def main(
+    clone: Path,
+    blimp: Path,
+    output_dir: Path = Path("runs/books"),
+    work_dir: Path = Path("runs/books"),
+    models: tuple[str, ...] = MODELS,
+) -> None:
     """Score each model, unless the records hold its scores.
 
     Args:
         clone: A clone of https://github.com/mlschmitt/classic-books-markdown.
         blimp: A clone of https://github.com/alexwarstadt/blimp.
-        output_dir: The folder for the works and the records.
-        models: Which models to score. By default the one that `python -m training.books` saves, and two GPT-2s.
+        output_dir: The folder for the records.
+        work_dir: The folder for the works.
+        models: Which models to score.
     """
-    arrange(clone, output_dir / "text")
-    test, openings, path = output_dir / "text" / "test", output_dir / "text" / "openings", output_dir / RECORDS_NAME
+    copy_works(clone, works("test"), test := work_dir / "text" / "test")
+    openings, path = test.with_name("openings"), output_dir / RECORDS_NAME
     openings.mkdir(exist_ok=True)
     for work in test.glob("*/*.md"):
         (openings / work.name).write_text(work.read_text("utf-8")[:OPENING_CHARACTERS], "utf-8")
