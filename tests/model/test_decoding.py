@@ -58,7 +58,7 @@ def test_only_a_long_decode_compiles(monkeypatch):
     compilations = mock.Mock(side_effect=lambda step, *_: step)
     monkeypatch.setattr(gpu_step, "compile_step", compilations)
     monkeypatch.setattr(decoding, "COMPILE_AFTER_TOKENS", 30)
-    stream, ids = TriCoreStream(make_model("cuda")), random_ids(2, 40)
+    stream, ids = TriCoreStream(make_model("cuda", torch.float32)), random_ids(2, 40)
     stream.feed(random_ids(2, 100))
     feed_singly(stream, ids[:, :29])
     assert compilations.call_count == 0

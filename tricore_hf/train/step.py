@@ -25,7 +25,7 @@ from tricore_hf.train.sharding import placed_like, sharded
 from tricore_hf.train.sources.base import Batch, shifted
 
 # Tokens × width × layers, above which the GPU is busy anyway and a graph's private memory pool only costs.
-_LARGEST_GRAPHED_STEP = 2**26
+_LARGEST_GRAPHED_STEP = 2**27
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
