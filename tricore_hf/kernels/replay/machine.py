@@ -18,7 +18,7 @@ from numba.core.registry import cpu_target
 
 from tricore_hf.kernels.numba_backend.compiler import FLUSH_DENORMALS, IS_X86, swap_float_mode
 from tricore_hf.kernels.numba_backend.vectors import INT32, INT64
-from tricore_hf.kernels.replay import rows
+from tricore_hf.kernels.replay import products, rows
 from tricore_hf.kernels.replay.emitting import Value, Variable, cases, loop, when
 
 FIELDS = ("kind", "variant", "tasks", "length", "count0", "count1", "count2")
@@ -33,7 +33,7 @@ _ENDED = -1  # in SHARED, which otherwise counts from 1 the instruction that the
 class Machine(NamedTuple):
     address: int
     ctypes: Callable[[int], None]
-    tile_height: int
+    lanes: int  # of a register
     engine: Any  # owns the code
 
 
@@ -141,8 +141,8 @@ def build_machine() -> Machine:
     """Compiled in memory, for the processor that Numba compiles for."""
     with global_compiler_lock:
         triple, cpu, features = cpu_target.target_context.codegen().magic_tuple()
-        height = rows.TILE_HEIGHTS[16 if "+avx512f" in features else 8]
-        module, product = ir.Module(), functools.partial(rows.product, rows.tiles(height))
+        lanes = 16 if "+avx512f" in features else 8
+        module, product = ir.Module(), functools.partial(products.product, lanes)
         functions: list[Any] = [rows.pointwise, rows.reduce, rows.fetch, product]
         _write_entry(module, [_write_runner(module, *pair) for pair in zip(KINDS, functions, strict=True)])
         target = binding.Target.from_triple(triple).create_target_machine(cpu, features, jit=True)
@@ -154,4 +154,4 @@ def build_machine() -> Machine:
         engine = binding.create_mcjit_compiler(code, target)
         engine.finalize_object()
         address = engine.get_function_address("replay")
-    return Machine(address, ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address), height, engine)
+    return Machine(address, ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address), lanes, engine)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tricore_hf.kernels.replay import rows
+from tricore_hf.kernels.replay import products, rows
 from tricore_hf.kernels.replay.emitting import LANES
 
 _LONGEST_ROW = 4096  # longer ones are not formed by merging axes, or threads would have nothing to divide
@@ -112,9 +112,9 @@ def _broadcast(views: Sequence[View]) -> list[int]:
 class Program:
     """Each method adds instructions, and returns the view that will hold their result."""
 
-    def __init__(self, tile_height: int) -> None:
+    def __init__(self, lanes: int) -> None:
         self.instructions: list[Instruction] = []
-        self._tile_height, self._tiles = tile_height, rows.tiles(tile_height)
+        self._tile_height, self._tiles = products.TILE_HEIGHTS[lanes], products.tiles(lanes)
 
     def _add(self, kind: str, variant: int, length: int, shape: Shape, operands: list[Operand], cost: int = 1) -> None:
         counts, strides = _merged(shape, [x.strides for x in operands])
@@ -179,7 +179,7 @@ class Program:
         (*batch, count, length), columns = x.shape, weights.shape[-2]
         if length == 1:
             return self.map("mul", x, weights.swap(-2, -1))
-        if weights.strides[-1] != 1 or length % LANES or weights.buffer.dtype not in rows.WEIGHT_TYPES:
+        if weights.strides[-1] != 1 or length % LANES or weights.buffer.dtype not in products.WEIGHT_TYPES:
             weights = self._with_contiguous_rows(self.in_fp32(weights))
         height = 1 if count == 1 else self._tile_height
         padded = count + -count % height

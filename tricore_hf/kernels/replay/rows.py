@@ -4,7 +4,6 @@ A row function gets the instruction's variant, the row's length, and the address
 and of up to three inputs.
 """
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -26,8 +25,6 @@ from tricore_hf.kernels.replay.emitting import (
 )
 
 INT8, INT16 = ir.IntType(8), ir.IntType(16)
-INT4_GROUP = 2 * LANES  # weights that share a scale. Byte j of a group holds weights j and j + 16, low half first.
-_PREFETCH_BYTES = 2048
 
 
 class Row(NamedTuple):
@@ -99,7 +96,7 @@ def pointwise(variant: Value, length: Value, rows: Sequence[Row]) -> None:
         (out.address + start * 4).store_lanes(mask, result.get())
 
 
-def _folded(vectors: Sequence[Value], join: Callable[[Value, Value], Value]) -> Value:
+def folded(vectors: Sequence[Value], join: Callable[[Value, Value], Value]) -> Value:
     """One lane for each of 1 or 4 vectors, which joins all of its lanes. The vectors share their shuffles."""
     lanes = each = vectors[0].raw.type.count
     while each > 1:
@@ -123,10 +120,10 @@ def reduce(variant: Value, length: Value, rows: Sequence[Row]) -> None:
         partial = Variable(length.new(VECTOR([neutral] * LANES)))
         for start, mask in vectors_of_row(length):
             partial.set(join(partial.get(), (rows[1].address + start * 4).load_lanes(mask, neutral)))
-        rows[0].address.store(_folded([partial.get()], join))
+        rows[0].address.store(folded([partial.get()], join))
 
 
-def _from_bf16(bits: Value) -> Value:
+def from_bf16(bits: Value) -> Value:
     return (bits.cast("zext", INT32) << 16).cast("bitcast", FLOAT)
 
 
@@ -136,7 +133,7 @@ def _from_integer(x: Value) -> Value:
 
 STORED_TYPES: dict[torch.dtype, tuple[Any, Callable[[Value], Value]]] = {
     torch.float32: (FLOAT, lambda x: x),
-    torch.bfloat16: (INT16, _from_bf16),
+    torch.bfloat16: (INT16, from_bf16),
     torch.int64: (INT64, _from_integer),
     torch.int32: (INT32, _from_integer),
     torch.int8: (INT8, _from_integer),
@@ -158,62 +155,3 @@ def fetch(variant: Value, length: Value, rows: Sequence[Row]) -> None:
             (out.address + index * 4).store(convert((first + index * dtype.itemsize).load(vector_of(kind))))
         with loop(length, whole) as index:
             (out.address + index * 4).store(convert((first + index * dtype.itemsize).load(kind)))
-
-
-# The weights' dtype, with uint8 for pairs of 4 bits, and how many rows of inputs and of weights one tile multiplies.
-Tile = tuple[torch.dtype, int, int]
-WEIGHT_TYPES = (torch.float32, torch.bfloat16, torch.int8, torch.uint8)
-
-
-# For a batch, by the lanes of each sum: the most rows of inputs whose sums still fit the registers.
-TILE_HEIGHTS = {16: 4, 8: 3}
-
-
-def tiles(height: int) -> list[Tile]:
-    return [(dtype, *shape) for dtype in WEIGHT_TYPES for shape in ((1, 1), (1, 4), (height, 4))]
-
-
-def _weight_vectors(dtype: torch.dtype, row: Value, scales: Value, start: Value, mask: Value | None) -> list[Value]:
-    if dtype == torch.uint8:
-        pairs = (row + (start >> 1)).load(vector_of(INT8)).cast("sext", INT32)
-        scale = _from_bf16((scales + (start >> 4)).load(INT16).spread())
-        return [_from_integer(x) * scale for x in ((pairs << 28) >> 28, pairs >> 4)]
-    if dtype == torch.float32:
-        return [(row + start * 4).load_lanes(mask)]
-    kind, convert = STORED_TYPES[dtype]
-    return [convert((row + start * dtype.itemsize).load(vector_of(kind)))]
-
-
-def _multiply_tile(tile: Tile, length: Value, rows: Sequence[Row]) -> None:
-    (dtype, height, width), (out, inputs, weights, scales) = tile, rows
-    lanes = next((lanes for lanes, tallest in TILE_HEIGHTS.items() if tallest == height), LANES)
-    sums = [[Variable(length.new(vector_of(FLOAT, lanes)(None))) for _ in range(width)] for _ in range(height)]
-    # Rows of weights follow one another, so this walks through a later tile as fast as the sums walk through theirs.
-    ahead = weights.address + weights.step * width + _PREFETCH_BYTES
-    bytes_per_step = width * LANES * dtype.itemsize
-
-    def accumulate(start: Value, mask: Value | None) -> None:
-        for offset in range(0, bytes_per_step, 64) if width > 1 else ():
-            (ahead + (start >> (5 if dtype == torch.uint8 else 4)) * bytes_per_step + offset).prefetch()
-        starts = [(weights.address + weights.step * j, scales.address + scales.step * j) for j in range(width)]
-        vectors = [_weight_vectors(dtype, *row, start, mask) for row in starts]
-        for place, lane in itertools.product(range(len(vectors[0])), range(0, LANES, lanes)):
-            picks, first = range(lane, lane + lanes), inputs.address + (start + place * LANES) * 4
-            given = [(first + inputs.step * i).load_lanes(mask).lanes(picks) for i in range(height)]
-            for j, i in itertools.product(range(width), range(height)):
-                sums[i][j].set(sums[i][j].get() + given[i] * vectors[j][place].lanes(picks))
-
-    if dtype == torch.float32:
-        for start, mask in vectors_of_row(length):
-            accumulate(start, mask)
-    else:
-        with loop(length, step=INT4_GROUP if dtype == torch.uint8 else LANES) as start:
-            accumulate(start, None)
-    for i in range(height):
-        (out.address + out.step * i).store(_folded([x.get() for x in sums[i]], Value.__add__))
-
-
-def product(known: Sequence[Tile], variant: Value, length: Value, rows: Sequence[Row]) -> None:
-    """One tile of inputs @ weights.T. Here a step leads to the tile's next row, and only fp32 rows may be ragged."""
-    for number in cases(variant, len(known)):
-        _multiply_tile(known[number], length, rows)

@@ -78,7 +78,7 @@ class Replay:
         self, function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor], weights: Sequence[Tensor]
     ) -> None:
         self._machine = build_machine()
-        program = Program(self._machine.tile_height)
+        program = Program(self._machine.lanes)
         with torch.inference_mode(False), torch.no_grad():  # in inference mode, composite operators would arrive whole
             blanks = [torch.zeros(x.shape, dtype=x.dtype, device="cpu") for x in inputs]
             with Recorder(program, blanks, weights) as recorder:
