@@ -1,5 +1,6 @@
 """One decoding step as a function of tensors, and its replay on a CPU or a GPU. All are the model's forward."""
 
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from itertools import chain
@@ -16,6 +17,8 @@ from .inputs_tricore import check_token_ids
 MOST_REPLAYED_ROWS = 64  # on a CPU. With more, torch's own products outweigh the overhead of its calls
 MOST_GRAPHS = 4  # for one model. Each holds the memory of its batch size.
 Step = Callable[..., Sequence[Tensor]]
+_OUR_FORWARD = "TriCoreForCausalLM.forward"
+_RECORDING = threading.RLock()  # torch notes in a global whether a dispatch mode is active
 _TENSORS_PER_LAYER = len(LayerState._fields)
 _REPLAYED_DTYPES = (torch.float32, torch.bfloat16)
 
@@ -53,24 +56,30 @@ class Wiring:
     """What a sped-up step has frozen of a model: its modules and their settings, and where its weights lie."""
 
     def __init__(self, model: Any) -> None:
-        self._inner = list(model.modules())[1:]  # not the model itself, which this must not keep alive
+        self._inner = list(model.modules())[1:]  # not the model itself, which holds this
         self.weights = [*model.parameters(), *model.buffers()]
         settings = [vars(model.config), *map(vars, self._inner)]
         # Such as peft's scales and active adapters. Hooks are counted instead, and the other private ones stay empty.
         parts = [x for y in settings for name, x in y.items() if type(x) in (dict, list) and (x or name[0] != "_")]
-        self._watched = [model._modules, *settings, *parts]
+        classes = dict.fromkeys(map(type, model.modules()))
+        self._watched = [model._modules, *settings, *parts, *map(vars, classes)]
+        self._matrices = [x for x in self.weights if x.ndim > 1]  # another view of one may have the same address
         self._copies = [x.copy() for x in self._watched]
-        self._addresses = self._find_addresses()
+        self._layout = self._find_layout()
         self._hooks_made = -1
 
-    def _find_addresses(self) -> list[int]:
-        return list(map(Tensor.data_ptr, self.weights))
+    def _find_layout(self) -> list[Any]:
+        return [
+            *map(Tensor.data_ptr, self.weights),
+            *map(Tensor.numel, self._matrices),
+            *map(Tensor.is_contiguous, self._matrices),
+        ]
 
     def is_unchanged(self) -> bool:
         """Cheap enough for every token, because containers compare their items by identity first."""
         try:
-            return self._watched == self._copies and self._addresses == self._find_addresses()
-        except RuntimeError:  # from comparing a parameter with its replacement
+            return self._watched == self._copies and self._layout == self._find_layout()
+        except (RuntimeError, ValueError):  # from comparing an array with its replacement
             return False
 
     def has_hooks(self, model: nn.Module) -> bool:
@@ -79,7 +88,7 @@ class Wiring:
             return True
         if self._hooks_made != RemovableHandle.next_id:
             modules = (model, *self._inner)
-            is_hooked = any(x._forward_hooks or x._forward_pre_hooks or hasattr(x, "_hf_hook") for x in modules)
+            is_hooked = any(x._forward_hooks or x._forward_pre_hooks or "forward" in vars(x) for x in modules)
             if is_hooked or nn.modules.module._has_any_global_hook():
                 return True
             self._hooks_made = RemovableHandle.next_id
@@ -87,17 +96,28 @@ class Wiring:
 
 
 class _Replays:
-    """One model's recorded steps, by what they were recorded for. None for a failure."""
+    """One model's recorded steps, by what they were recorded for. None for a failure. The model holds this."""
 
     def __init__(self, model: Any) -> None:
         self.wiring, self.config, self.dtype = Wiring(model), model.config, model.dtype
-        self.kind, self.device = type(model), model.device
+        self.model, self.kind, self.device = weakref.ref(model), type(model), model.device
         self.backbone = next(x for x in model.modules() if hasattr(x, "embed_tokens"))  # also under peft
         # Reading a config's field takes microseconds, so all that a token needs of it is worked out here.
         dtypes = (*_REPLAYED_DTYPES, torch.float16) if self.device.type == "cuda" else _REPLAYED_DTYPES
-        self.is_possible = self.dtype in dtypes and not (self.config.dropout and self.backbone.training)
+        # A subclass's own `forward` may read anything, and under `generate` it would be applied twice.
+        is_ours = any(getattr(type(x).forward, "__qualname__", "") == _OUR_FORWARD for x in model.modules())
+        self.is_possible = is_ours and self.dtype in dtypes and not (self.config.dropout and self.backbone.training)
+        self.changes_itself = False
         self.vocab_size, self._shapes = self.config.vocab_size, dict[int, tuple[Any, ...]]()
         self.steps: dict[tuple[Any, ...], Step | None] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the model, or a pickle of it, gets None."""
+        return type(None), ()
+
+    def is_of(self, model: nn.Module) -> bool:
+        is_same = self.model() is model and self.kind is type(model)
+        return is_same and (self.changes_itself or self.wiring.is_unchanged())
 
     def checked_state(self, cache: TriCoreCache, rows: int) -> list[Tensor]:
         """Native code trusts its inputs' shapes, dtypes and strides."""
@@ -112,26 +132,28 @@ class _Replays:
         state = state or [torch.zeros(x, device=device) for x in shapes]
         return [x.to(device, torch.float32).contiguous() for x in state]
 
-    def record(self, model: nn.Module, inputs: list[Tensor], is_masked: bool, compile_after: int | None) -> Step | None:
+    def record(self, model: nn.Module, inputs: list[Tensor], is_masked: bool, compile: bool) -> Step | None:
         try:
             if inputs[0].is_cuda:
                 from tricore_hf.gpu_step import GpuStep
 
                 self.steps = dict(list(self.steps.items())[1 - MOST_GRAPHS :])
-                alive = weakref.ref(model)
-                return GpuStep(lambda: DecodeStep(cast(nn.Module, alive())), compile_after)
+                alive = self.model
+                return GpuStep(lambda: DecodeStep(cast(nn.Module, alive())), compile)
             from tricore_hf.kernels.replay import Replay
 
             plain = DecodeStep(model)
-            return Replay(plain.masked if is_masked else plain, inputs, self.wiring.weights)
+            with _RECORDING:
+                step = Replay(plain.masked if is_masked else plain, inputs, self.wiring.weights)
+            if not self.wiring.is_unchanged():
+                self.changes_itself, self.is_possible = True, False
+                raise RuntimeError("one of its modules changes when it is called")
+            return step
         except MemoryError:
             raise
         except Exception as error:  # whatever it is, decoding can go on
             logger.warning(f"TriCore decodes without its fast step, because {error}.")
             return None
-
-
-_replays: weakref.WeakKeyDictionary[nn.Module, _Replays] = weakref.WeakKeyDictionary()
 
 
 def _can_replay(ids: Tensor, unmasked: Tensor | None) -> bool:
@@ -147,18 +169,18 @@ def _can_replay(ids: Tensor, unmasked: Tensor | None) -> bool:
 
 
 def replayed_logits(
-    model: Any, ids: Tensor, cache: TriCoreCache, unmasked: Tensor | None = None, compile_after: int | None = None
+    model: Any, ids: Tensor, cache: TriCoreCache, unmasked: Tensor | None = None, compile: bool = False
 ) -> Tensor | None:
     """Advance the cache by ids [B, 1] without gradients, and return the logits [B, vocab]. None if it cannot.
 
-    On a GPU, the step is compiled after `compile_after` tokens.
+    `compile` is for a GPU.
     """
     if not _can_replay(ids, unmasked):
         return None
-    if (known := _replays.get(model)) is None or not known.wiring.is_unchanged() or known.kind is not type(model):
+    if (known := vars(model).get("_replays")) is None or not known.is_of(model):
         if not all(x.device == ids.device and type(x) in (Tensor, nn.Parameter) for x in model.parameters()):
             return None
-        known = _replays[model] = _Replays(model)
+        known = vars(model)["_replays"] = _Replays(model)
     if not known.is_possible or ids.device != known.device or known.wiring.has_hooks(model):
         return None
     if ids.is_cpu:  # on a GPU, the step's own assertion does this
@@ -169,9 +191,9 @@ def replayed_logits(
     if unmasked is not None:
         earlier = torch.zeros_like(inputs[1])
         inputs[1:1] = unmasked.contiguous(), earlier if cache.last_output is None else earlier.copy_(cache.last_output)
-    key = (rows, ids.dtype, unmasked is None, ids.is_cuda and compile_after)
+    key = (rows, ids.dtype, unmasked is None, ids.is_cuda and compile)
     if (step := known.steps.get(key, False)) is False:
-        step = known.record(model, inputs, unmasked is not None, compile_after)
+        step = known.record(model, inputs, unmasked is not None, compile)
         known.steps[key] = step
     if not callable(step):
         return None

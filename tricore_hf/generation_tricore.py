@@ -226,8 +226,6 @@ class TriCoreGenerationMixin(GenerationMixin):
             raise ValueError("prefill_chunk_size splits only input_ids, and cannot be used with inputs_embeds.")
         wants_more = generation_config.output_hidden_states or self.config.output_hidden_states
         is_refused = generation_config.disable_compile or generation_config.use_cache is False
-        # A subclass's own `forward` would be applied twice: around the replay, and within it.
-        is_refused = is_refused or getattr(self.forward, "__qualname__", "") != "TriCoreForCausalLM.forward"
         model_kwargs["may_replay"] = not (wants_more or model_kwargs.get("output_gates") or is_refused)
         cache = model_kwargs.get(CACHE_NAME)
         if cache is None:

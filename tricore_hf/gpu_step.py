@@ -1,4 +1,4 @@
-"""A decoding step on a GPU: plain calls at first, then a CUDA graph, and in a long stream compiled kernels."""
+"""A decoding step on a GPU: plain calls at first, and then a CUDA graph, which may be of compiled kernels."""
 
 import threading
 import warnings
@@ -13,6 +13,7 @@ from tricore_hf.cuda_graph import CudaGraphed
 
 GRAPH_AFTER_TOKENS = 16
 Step = Callable[..., Sequence[Tensor]]
+_TURN = threading.RLock()  # one for all steps, because two captures must not overlap
 
 
 def _matmul_as_sum(left: Tensor, right: Tensor) -> Tensor:
@@ -48,29 +49,30 @@ def compile_step(step: nn.Module, ids: Tensor, state: Sequence[Tensor]) -> Step:
 class GpuStep:
     """A step for one batch size. It is given as a function that makes it, so that this keeps no model alive."""
 
-    def __init__(self, make_step: Callable[[], nn.Module], compile_after: int | None) -> None:
-        self._make_step, self._compile_after = make_step, compile_after
+    def __init__(self, make_step: Callable[[], nn.Module], compile: bool) -> None:
+        self._make_step, self._compile = make_step, compile
         self._step: Step = lambda *inputs: make_step()(*inputs)
-        self._tokens, self._lock = 0, threading.Lock()
+        self._tokens = 0
         self._stream: torch.cuda.Stream | None = None
 
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
         # A graph has one set of buffers, so threads and CUDA streams take turns. Buffers made in inference mode could
         # not be written outside it.
-        with self._lock, torch.inference_mode(False), torch.no_grad():
+        with _TURN, torch.inference_mode(False), torch.no_grad():
             stream = torch.cuda.current_stream(inputs[0].device)
             if self._stream is not None and self._stream != stream:
                 stream.wait_stream(self._stream)
             self._stream = stream
-            if self._tokens == self._compile_after:
-                self._compile(*inputs)
-            if self._tokens == GRAPH_AFTER_TOKENS and not isinstance(self._step, CudaGraphed):
-                self._step = CudaGraphed(self._step)
+            if self._tokens == (1 if self._compile else GRAPH_AFTER_TOKENS):
+                self._speed_up(*inputs)
             self._tokens += 1
             return self._step(*inputs)
 
-    def _compile(self, ids: Tensor, *state: Tensor) -> None:
+    def _speed_up(self, ids: Tensor, *state: Tensor) -> None:
         try:
-            self._step = CudaGraphed(compile_step(self._make_step(), ids, state))
-        except Exception as error:  # most often there is no compiler; whatever it is, decoding can go on
-            logger.warning(f"TriCoreStream goes on without compiling, more slowly: {error}")
+            graphed = CudaGraphed(compile_step(self._make_step(), ids, state) if self._compile else self._step)
+            for _ in range(CudaGraphed.WARM_UP_CALLS + 1):
+                graphed(ids, *state)
+            self._step = graphed
+        except Exception as error:  # such as no compiler or no memory; whatever it is, decoding can go on
+            logger.warning(f"TriCore decodes without its fast step: {error}")

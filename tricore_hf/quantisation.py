@@ -95,6 +95,7 @@ def check_quantisable(model: Any, precision: Precision) -> None:
         raise ValueError("This model is already quantised, or offloaded. Load it plainly.")
 
 
+@torch.inference_mode(False)
 def quantized(model: Any, precision: Precision) -> Any:
     """A copy of a `TriCoreForCausalLM` for inference, which exchanges states with the original.
 

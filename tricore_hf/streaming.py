@@ -34,8 +34,7 @@ class TriCoreStream:
     Args:
         model: A `TriCoreForCausalLM`.
         cache: A state to continue from, which is updated as the stream is fed.
-        compile: False feeds single tokens through plain calls of the model. On a GPU, True compiles their step at
-            once, and by default that waits until enough have been fed to repay it.
+        compile: False feeds single tokens through plain calls of the model. On a GPU, True compiles their step.
         quantize: "int8" or "int4" runs a copy of the model whose large matrices are rounded to that many bits.
 
     Attributes:

@@ -115,7 +115,7 @@ def prefill(shape: Shape, names: Sequence[str], device: torch.device) -> Calls:
 def stream_token(batch: int, device: torch.device) -> Calls:
     model, reference = profile_tricore(device), Reference(VOCAB_SIZE, 128).lm.to(device).eval()
     token = torch.randint(VOCAB_SIZE, (batch, 1), device=device)
-    compiled, uncompiled = TriCoreStream(model, compile=True), TriCoreStream(model, compile=False)
+    compiled, uncompiled = TriCoreStream(model, compile=True), TriCoreStream(model)
     state = reference.init_state(batch, device)
     return {
         "tricore, compiled": partial(compiled.feed, token),

@@ -1,6 +1,7 @@
 """Single tokens through `TriCoreStream`: plain, replayed, graphed or compiled, they give the model's own logits."""
 
 import gc
+import pickle
 import weakref
 from unittest import mock
 
@@ -9,13 +10,13 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from tests.model.helpers import TEXT_BLOCK, VOCAB, assert_close, cache_after, make_model, random_ids
-from tricore_hf import TriCoreBlock, TriCoreStream, decoding, gpu_step
+from tricore_hf import TriCoreForCausalLM, TriCoreStream, block_tricore
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 def no_plain_calls():
-    return mock.patch.object(TriCoreBlock, "forward", side_effect=AssertionError("a plain call"))
+    return mock.patch.object(block_tricore, "project", side_effect=AssertionError("a plain call"))
 
 
 def feed_singly(stream, ids):
@@ -54,16 +55,10 @@ def test_single_tokens_mix_with_longer_feeds_and_a_replaced_state(where):
 
 
 @pytest.mark.gpu
-def test_only_a_long_decode_compiles(monkeypatch):
-    compilations = mock.Mock(side_effect=lambda step, *_: step)
-    monkeypatch.setattr(gpu_step, "compile_step", compilations)
-    monkeypatch.setattr(decoding, "COMPILE_AFTER_TOKENS", 30)
-    stream, ids = TriCoreStream(make_model("cuda", torch.float32)), random_ids(2, 40)
-    stream.feed(random_ids(2, 100))
-    feed_singly(stream, ids[:, :29])
-    assert compilations.call_count == 0
-    feed_singly(stream, ids[:, 29:])
-    assert compilations.call_count == 1
+def test_decoding_goes_on_after_a_failed_capture(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "graph", mock.Mock(side_effect=torch.OutOfMemoryError))
+    model, ids = make_model("cuda", torch.float32), random_ids(2, 30, "cuda")
+    assert_close(feed_singly(stream := TriCoreStream(model), ids), model(ids).logits)
     with pytest.raises(ValueError, match="outside the vocabulary"):
         stream.feed(torch.full((2, 1), VOCAB))
 
@@ -74,10 +69,13 @@ def test_generate_shares_the_fast_step_which_does_not_keep_the_model_alive(where
     settings = {"max_new_tokens": 30, "return_dict_in_generate": True, "output_logits": True}
     with torch.inference_mode():
         model.generate(prompts[:1], **settings)
-    with mock.patch.object(TriCoreBlock, "forward", autospec=True, side_effect=TriCoreBlock.forward) as block:
+    with mock.patch.object(block_tricore, "Gates", side_effect=block_tricore.Gates) as block:
         output = model.generate(prompts[1:], **settings)
     assert block.call_count == model.config.num_hidden_layers  # for the prompt
     assert_close(torch.stack(output.logits, 1), model(output.sequences).logits[:, 4:-1], torch.float32)
+    model.lm_head.register_forward_hook(lambda *_, owner=model: None)
+    model.generate(prompts, max_new_tokens=3)
+    assert pickle.loads(pickle.dumps(vars(model)["_replays"])) is None
     alive = weakref.ref(model)
     del model, block, output
     gc.collect()
@@ -96,6 +94,7 @@ CHANGES = {
     "the config": lambda model: setattr(model.config, "enable_delta_rule", False),
     "a parameter": lambda model: setattr(model.lm_head, "weight", torch.nn.Parameter(-model.lm_head.weight)),
     "a parameter's data": lambda model: setattr(norm_of(model).bias, "data", norm_of(model).bias + 1),
+    "a parameter's view": lambda model: setattr(model.lm_head.weight, "data", model.lm_head.weight.data[:5]),
     "the dtype": lambda model: model.double(),
     "another adapter": lambda model: model.set_adapter("other"),
     "a scaled adapter": lambda model: model.base_model.model.model.layers[0].out_proj.scale_layer(3),
@@ -117,6 +116,45 @@ def test_the_fast_step_notices_a_changed_model(where, change):
     change(model)
     expected = model(ids[:, 26:], past_key_values=stream.cache.detach()).logits
     assert_close(feed_singly(stream, ids[:, 26:]), expected, torch.float32)
+
+
+class Keeper(torch.nn.Module):
+    def forward(self, x):
+        self.last = x
+        return x
+
+
+def test_code_that_the_replay_cannot_see_is_still_run(monkeypatch):
+    class Tempered(TriCoreForCausalLM):
+        def forward(self, *args, **kwargs):
+            output = super().forward(*args, **kwargs)
+            output.logits = output.logits * outside["scale"]
+            return output
+
+    def check(model, change):
+        outside["scale"], stream = 1, TriCoreStream(model)
+        feed_singly(stream, ids[:, :3])
+        change()
+        expected = model(ids[:, 3:], past_key_values=stream.cache.detach()).logits
+        assert_close(feed_singly(stream, ids[:, 3:]), expected)
+
+    outside, ids = {}, random_ids(1, 6)
+    subclassed, patched, keeping, plain = (make_model(dtype=torch.float32, num_hidden_layers=1) for _ in range(4))
+    subclassed.__class__, patched.model.norm.forward = Tempered, lambda x: x * outside["scale"]
+    check(subclassed, lambda: outside.update(scale=3))
+    check(patched, lambda: outside.update(scale=3))
+    keeping.model.norm = Keeper()
+    assert_close(TriCoreStream(keeping).feed(ids[:, :1]), keeping.lm_head(keeping.model.norm.last[:, 0]))
+    check(plain, lambda: monkeypatch.setattr(torch.nn.LayerNorm, "forward", lambda _, x: x))
+
+
+def test_a_model_made_in_inference_mode_has_the_fast_step():
+    with torch.inference_mode():
+        stream, ids = TriCoreStream(make_model(dtype=torch.float32)), random_ids(1, 4)
+        first = feed_singly(stream, ids[:, :1])
+        with no_plain_calls():
+            logits = torch.cat([first, feed_singly(stream, ids[:, 1:])], 1)
+        assert_close(logits, stream.model(ids).logits)
 
 
 @pytest.mark.parametrize(

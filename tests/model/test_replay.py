@@ -194,7 +194,7 @@ REFUSED = {
 def test_what_cannot_be_replayed_is_called_plainly(reason, monkeypatch):
     model, ids, warnings = small_model(), random_ids(1, 4), []
     monkeypatch.setattr(decoding_tricore.logger, "warning", warnings.append)
-    model.model.norm.forward = REFUSED[reason]
+    model.model.norm = type("Norm", (torch.nn.Module,), {"forward": lambda _, x: REFUSED[reason](x)})()
     assert_close(feed_singly(TriCoreStream(model), ids), model(ids).logits)
     assert len(warnings) == 1
     assert reason in warnings[0]

@@ -7,6 +7,7 @@ import re
 import signal
 import sys
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -16,9 +17,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tests.model.helpers import assert_close, assert_equal
 from tests.train.example_rows import COLOURS, PROSE, as_chat, echo_rows, uneven_rows, write_rows
 from tricore_hf.cli import main
-from tricore_hf.data.examples.encoding import Encoder, ids_of
+from tricore_hf.data.examples.encoding import CHAT_TEMPLATE, Encoder, ids_of
 from tricore_hf.data.examples.prompt_pieces import prompt_pieces
-from tricore_hf.data.examples.rows import Example
+from tricore_hf.data.examples.rows import Example, Turn
+from tricore_hf.data.tokenizers import byte_tokenizer
+from tricore_hf.loss_tricore import penalty_weights
 from tricore_hf.train.loop import Training
 from tricore_hf.train.presets import make_recipe
 from tricore_hf.train.record import read_record
@@ -127,6 +130,32 @@ def test_background_grows_by_stages_within_the_rows_and_changes_no_target(rows, 
     for ids, _ in examples_in(late):
         question, _, answer = source.tokenizer.decode(ids).rpartition("\n")[2].partition("?")
         assert answers[question + "?"] == answer
+
+
+@pytest.mark.parametrize("form", [dict, as_chat])
+@pytest.mark.parametrize("tokenizer", [{}, {"train_tokenizer": None}], ids=["learned", "bytes"])
+def test_writes_cost_more_at_the_background_and_only_there(form, tokenizer, prose, tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", (form(x | {"prompt": "Été. " + x["prompt"]}) for x in echo_rows()))
+    options = {"background": str(prose), "background_tokens": [100], "context": 256, **tokenizer}
+    even, dearer = (small_training(rows, {"write_penalty": 0.1}, background_penalty=x, **options) for x in (1, 50))
+    batch = dearer.source.batch(0, slice(None), CPU)
+    usual = penalty_weights(batch["targets"] >= 0, None, batch["position_ids"])
+    is_background = batch["write_weights"] != usual
+    assert_close(batch["write_weights"][is_background], 50 * usual[is_background])
+    marked, others = (dearer.source.tokenizer.decode(batch["input_ids"][x]) for x in (is_background, ~is_background))
+    assert re.fullmatch(r"(\s*On day \d+ [\w ]+ passed by\.?)+\s*", marked)  # ".\n" may end in the question
+    assert not re.search("On|day|passed|by", others)
+    pieces = small_training(rows, {"write_penalty": 0.1}, background_penalty=50, piece_length=100, **options)
+    assert_close(pieces.step(0), loss := dearer.step(0))
+    assert loss > even.step(0) + 0.5
+
+
+def test_the_background_is_found_in_a_turn_that_the_template_trims():
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = CHAT_TEMPLATE.replace("message.content", "(message.content | trim)")
+    example, encoder = Example([Turn("  ab cd?", False, "user"), Turn("e", True, "assistant")]), Encoder(tokenizer)
+    flags = encoder.within(example, "  ab cd", np.array([0, 4, 5, 6]))
+    assert tokenizer.decode(ids_of(encoder.encode([example])[0])[flags]) == "abc"
 
 
 def test_a_stopped_run_with_background_ends_with_the_same_weights(tricore, rows, prose, before_step, tmp_path):

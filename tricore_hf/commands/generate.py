@@ -47,7 +47,7 @@ def run(
         top_p: Sample only among the likeliest tokens that together have this probability.
         seed: Makes sampling repeatable.
         samples: How many continuations to make, as one batch. A single one is printed as it comes.
-        compile: On a GPU, whether to compile TriCore's step at once, instead of when enough tokens have repaid it.
+        compile: On a GPU, whether to compile TriCore's step, which repays its seconds only over many tokens.
         quantize: Round the large matrices to this many bits, which makes decoding on a CPU faster.
         device: Where to run, such as cpu or cuda:1. By default a CUDA GPU if there is one, and otherwise the CPU.
     """

@@ -172,8 +172,9 @@ class Encoder:
                 flags.append(np.zeros(1, bool))
                 continue
             lasts = np.array([stop - 1 for _, stop in self._backend.encode(content, add_special_tokens=False).offsets])
-            start = content.find(text)
-            flags.append((np.searchsorted(edges, lasts - start, "right") % 2 == 1) & (start >= 0))
+            start = content.find(trimmed := text.lstrip())  # as a chat template may leave it
+            places = lasts - start + len(text) - len(trimmed)
+            flags.append((np.searchsorted(edges, places, "right") % 2 == 1) & (start >= 0) & (lasts >= start))
         return np.concatenate(flags)
 
     def in_groups(self, examples: Iterable[Example]) -> Iterator[tuple[list[Example], list[np.ndarray]]]:

@@ -113,6 +113,7 @@ _PLAIN = (
     "sigmoid",
     "silu",
     "gelu",
+    "log_sigmoid",
 )
 # Of an operator's several results, only the first is made.
 LOWERINGS: dict[str, Callable[..., View]] = {name: _formula(name) for name in _PLAIN} | {
