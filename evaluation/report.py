@@ -12,11 +12,12 @@ from evaluation.language import report as language
 from evaluation.logs import report as logs
 from evaluation.pages import write_page
 from evaluation.readme import update_readme
-from evaluation.records import DOCS, RESULTS
+from evaluation.records import DOCS, RESULTS, ROOT
 from evaluation.streams import report as streams
 from evaluation.study import decoding_report, recall_report, reference_report, tracks_report
 from evaluation.time_to_loss import report as time_to_loss
 
+READER_CARD = ROOT / "tricore_hf" / "pretrained" / "tricore-reader" / "README.md"
 # Each writes the page of its name, if it has records.
 _PAGES = {"language": language, "time_to_loss": time_to_loss, "equal_state": equal_state, "hard_tasks": hard_tasks}
 _PAGES |= {"tracks": tracks_report, "recall": recall_report, "decoding": decoding_report, "reference": reference_report}
@@ -44,6 +45,7 @@ def main(records: Path = RESULTS) -> None:
     write_pages(RESULTS, DOCS / "results")
     benchmark.write(RESULTS, DOCS / "performance.md")
     cards.main()
+    READER_CARD.write_text(babilong.reader_card(RESULTS), encoding="utf-8")
     update_readme()
 
 

@@ -33,6 +33,7 @@ PAGES = {
     "docs/model.md": [],
     "docs/own_task.md": [],
     "docs/parts.md": [],
+    "docs/pretrained.md": [],
     "docs/roles.md": [],
     "docs/state.md": [],
     "docs/tracks.md": ["evaluate"],

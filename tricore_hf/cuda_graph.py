@@ -13,7 +13,7 @@ def _copy(sources: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
     for source, target in zip(sources, targets, strict=True):
         groups[target.dtype].append((target, source))
     for pairs in groups.values():
-        torch._foreach_copy_(*zip(*pairs, strict=True))
+        torch._foreach_copy_([x for x, _ in pairs], [x for _, x in pairs])
 
 
 class CudaGraphed:

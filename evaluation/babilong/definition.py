@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from evaluation.comparison import SEEDS, Arm, Study, Sweep
 from evaluation.records import Row
-from tricore_hf.pretrained import SHIPPED
 from tricore_hf.train.card import ARCHITECTURE_NAMES
 from tricore_hf.train.card_text import without_paths
 from tricore_hf.train.loop import Training
@@ -110,9 +109,8 @@ def arms(task: str, examples: str, background: str | None) -> dict[str, Arm]:
         return {"tricore": arm("TriCore", plain, priority=3)}
     if task == READER:
         return {"tricore": arm("TriCore", recipe())}
-    found, ours = {}, recipe(minutes=MINUTES["compared"])
-    if _TUNING["init_from"] in SHIPPED:
-        found[TUNED] = arm("TriCore", recipe(**_TUNING, minutes=MINUTES[TUNED]))
+    found = {TUNED: arm("TriCore", recipe(**_TUNING, minutes=MINUTES[TUNED]))}
+    ours = recipe(minutes=MINUTES["compared"])
     if task in _WITH_BASELINES:
         found["tricore"] = arm("TriCore", ours, SEEDS[: 3 if task == _WITH_ABLATIONS else 1], priority=1)
         for name, shape in _BASELINES.items():

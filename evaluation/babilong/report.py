@@ -8,11 +8,11 @@ from scipy.stats import binomtest
 
 from evaluation.babilong.definition import LENGTHS, MINUTES, PLAIN_TASKS, PUBLISHED, READER, STUDY, TASKS, TUNED
 from evaluation.babilong.scoring import BOOKS, OTHER, OTHER_LENGTH, identity, scores_path
-from evaluation.pages import table, write_page
+from evaluation.pages import render, table, write_page
 from evaluation.records import Row, read_rows
 from tricore_hf.plotting import panels, save, style, styles
 
-_OURS = {TUNED: "TriCore, 0.5M, a model for each task", READER: "tricore-reader, 0.5M, one model for all five"}
+_OURS = {TUNED: "TriCore, 0.7M, a model for each task", READER: "tricore-reader, 0.7M, one model for all five"}
 _COLUMNS = [*LENGTHS, f"{OTHER_LENGTH}, other text"]
 Curve = dict[str, float]
 
@@ -111,6 +111,11 @@ class Findings:
         runs = {x.setup["task"]: x.rows[0] for x in self.comparisons if not x.setup["background"]}
         rows = [[x, with_interval(self.scores.cell(runs[x], x, "0K"))] for x in PLAIN_TASKS if x in runs]
         return _table(["Task", "Correct"], rows)
+
+
+def reader_card(records: Path) -> str:
+    found = Findings(records)
+    return render("reader_card.md", found=found, run=found.reader)
 
 
 def write(records: Path, page: Path) -> None:

@@ -78,10 +78,10 @@ def test_the_guide_runs_with_fewer_steps_and_samples(capsys):
 
 
 def test_every_arm_is_within_the_budget():
-    found = {task: arms(task, "examples", "books", 55) for task in (*TASKS, READER)}
-    assert [len(x) for x in found.values()] == [4, 11, 1, 1, 1, 1]
+    found = {task: arms(task, "examples", "books") for task in (*TASKS, READER)}
+    assert [len(x) for x in found.values()] == [5, 12, 1, 1, 1, 1]
     sizes = [count_parameters(x.recipe.model, 2048, 4096) for x in found["qa2"].values()]
-    assert max(sizes) < 1.5 * min(sizes) < 1_000_000
+    assert max(sizes) < 1.5 * min(sizes) < 2_000_000
 
 
 def test_a_stopped_study_goes_on_within_a_cell(monkeypatch):
@@ -105,7 +105,7 @@ def test_a_stopped_study_goes_on_within_a_cell(monkeypatch):
     assert (len(scored), scored[3]) == (5, scored[4])
     assert len(read_rows(Path("runs/babilong/babilong.jsonl"))) == 1
     page = Path("runs/babilong/pages/babilong.md").read_text("utf-8")
-    assert "| 2/2 (34–100) | 2/2 (34–100) | – |" in page
+    assert "| 5 | 2/2 (34–100) | 2/2 (34–100) |\n" in page
     assert "validation stories" in page
     assert with_interval({"correct": 19, "samples": 20}) == "19/20 (76–99)"
     with pytest.raises(ValueError, match="which training reads"):

@@ -3,6 +3,7 @@
 import pytest
 
 from evaluation import cards, report
+from evaluation.babilong.report import reader_card
 from evaluation.benchmark import report as benchmark
 from evaluation.hard_tasks import definition as hard_tasks
 from evaluation.language import definition as language
@@ -10,6 +11,8 @@ from evaluation.readme import END, START, results_table, update_readme
 from evaluation.records import DOCS, RESULTS, ROOT, read_rows
 from evaluation.runner import Runner
 from evaluation.study import definition as tracks
+from tricore_hf.digest_tricore import folder_digest
+from tricore_hf.scores_tricore import scored_digest
 
 
 @pytest.fixture(autouse=True)
@@ -36,6 +39,12 @@ def test_the_cards(tmp_path):
     assert pages(tmp_path) == pages(ROOT / "model_cards")
     assert {path.stem for path in tmp_path.iterdir()} == {"README", *cards.CARDS}
     assert all(name in pages(tmp_path)["books.md"] for name in ("GPT-2", "Mamba-2", "Gated DeltaNet"))
+
+
+def test_the_readers_card_is_of_the_shipped_weights():
+    card = report.READER_CARD.read_text(encoding="utf-8")
+    assert card == reader_card(RESULTS)
+    assert scored_digest(card) == folder_digest(report.READER_CARD.parent)
 
 
 def test_the_readmes_table():

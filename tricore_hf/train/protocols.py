@@ -19,6 +19,8 @@ TEXT_MODEL: Settings = {
 RECALL_MODEL: Settings = TEXT_MODEL | {
     "hidden_size": 64,
     "num_hidden_layers": 3,
+    # Tied, the tokens that are seldom an answer all drift the same way, until the model cannot tell them apart.
+    "tie_word_embeddings": False,
     "max_loops": 1,
     "readout_init": 4.0,
     "fast_decay_init": 30.0,

@@ -3,8 +3,6 @@
 train_tokenizer: 4096
 model:
   num_hidden_layers: 4
-  # Tied, the tokens that are seldom an answer all drift the same way, until the model cannot tell them apart.
-  tie_word_embeddings: false
   write_threshold: 0.05
   write_penalty: 0.02
   fixed_decay_layers: [0]

@@ -1,0 +1,1 @@
+../../block_tricore.py

@@ -1,0 +1,1 @@
+../../digest_tricore.py

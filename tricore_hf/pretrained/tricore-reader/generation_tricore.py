@@ -1,0 +1,1 @@
+../../generation_tricore.py

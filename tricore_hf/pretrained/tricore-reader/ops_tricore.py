@@ -1,0 +1,1 @@
+../../ops_tricore.py

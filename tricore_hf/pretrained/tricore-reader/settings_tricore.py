@@ -1,0 +1,1 @@
+../../settings_tricore.py
