@@ -26,7 +26,8 @@ def next_step(training: Training) -> Call:
 
 
 def _record(job: Job, measured: Row) -> Row:
-    return job.labels | measured | {"recipe": without_paths(asdict(job.recipe))} | provenance(default_device())
+    """A run that was kept from earlier names its own commit and hardware."""
+    return job.labels | provenance(default_device()) | measured | {"recipe": without_paths(asdict(job.recipe))}
 
 
 def train(job: Job) -> Row:
