@@ -11,7 +11,9 @@ from evaluation.records import Row, add_rows, provenance, read_rows
 from tricore_hf.data.babilong import BYTES_PER_TOKEN, Split, as_example, samples
 from tricore_hf.data.examples.background import Background
 from tricore_hf.data.examples.rows import Example
+from tricore_hf.digest_tricore import folder_digest
 from tricore_hf.loading import load_model
+from tricore_hf.pretrained import pretrained_path
 from tricore_hf.train.example_evaluation import score_model
 
 BOOKS, OTHER = "books", "other"  # the kinds of background that are scored in
@@ -67,7 +69,9 @@ class Scorer:
         count = _SMOKE_SAMPLES if run["smoke"] else wanted if run["setup"]["background"] else None
         rows = samples(self.babi, cell["task"], self.split, background, tokens, count, cell["samples"])
         examples = (Example.of(**as_example(x)) for x in rows)
-        model, tokenizer = load_model(str(self.models / run["folder"]))
+        shipped = Path(pretrained_path("tricore-reader"))
+        is_shipped = run["weights_digest"] == folder_digest(shipped)  # then its cells can be scored on any machine
+        model, tokenizer = load_model(str(shipped if is_shipped else self.models / run["folder"]))
         while not cell.get("is_done"):
             if group := list(islice(examples, max(1, _TOKENS_PER_STORE // max(tokens, 1000)))):
                 cell["correct"] += round(len(group) * score_model(model, tokenizer, group)["exact_match"])
