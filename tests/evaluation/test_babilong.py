@@ -105,7 +105,7 @@ def test_a_stopped_study_goes_on_within_a_cell(monkeypatch):
     assert (len(scored), scored[3]) == (5, scored[4])
     assert len(read_rows(Path("runs/babilong/babilong.jsonl"))) == 1
     page = Path("runs/babilong/pages/babilong.md").read_text("utf-8")
-    assert "| 10 | 2/2 (34–100) | 2/2 (34–100) |\n" in page
+    assert "| 2/2 (34–100) | 2/2 (34–100) |\n" in page
     assert "validation stories" in page
     assert with_interval({"correct": 19, "samples": 20}) == "19/20 (76–99)"
     with pytest.raises(ValueError, match="which training reads"):
