@@ -11,7 +11,7 @@ from tricore_hf.devices import pick_device
 from tricore_hf.loading import load_model
 from tricore_hf.train.evaluation import evaluate_model
 
-MODELS = ("tricore-books", "distilbert/distilgpt2", "openai-community/gpt2")
+MODELS = ("runs/books/tricore-books", "distilbert/distilgpt2", "openai-community/gpt2")
 RECORDS_NAME = "books_scores.jsonl"
 # The larger models get a sample, which keeps them to minutes on a CPU.
 OPENING_CHARACTERS, PAIRS_PER_PARADIGM, CONTEXT = 100_000, 100, 1024
@@ -51,7 +51,7 @@ def main(
         blimp: A clone of https://github.com/alexwarstadt/blimp.
         output_dir: The folder for the records.
         work_dir: The folder for the works.
-        models: Which models to score.
+        models: Which models to score. By default the one that `python -m training.books` saves, and two GPT-2s.
     """
     copy_works(clone, works("test"), test := work_dir / "text" / "test")
     openings, path = test.with_name("openings"), output_dir / RECORDS_NAME
