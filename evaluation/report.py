@@ -4,6 +4,7 @@ from pathlib import Path
 
 from evaluation import cards
 from evaluation.babilong import report as babilong
+from evaluation.babilong.definition import SHIPPED_READER
 from evaluation.benchmark import report as benchmark
 from evaluation.command import run_command
 from evaluation.equal_state import report as equal_state
@@ -12,12 +13,14 @@ from evaluation.language import report as language
 from evaluation.logs import report as logs
 from evaluation.pages import write_page
 from evaluation.readme import update_readme
-from evaluation.records import DOCS, RESULTS, ROOT
+from evaluation.records import DOCS, RESULTS
 from evaluation.streams import report as streams
 from evaluation.study import decoding_report, recall_report, reference_report, tracks_report
 from evaluation.time_to_loss import report as time_to_loss
+from tricore_hf.pretrained import pretrained_path
+from tricore_hf.scores_tricore import CARD_NAME
 
-READER_CARD = ROOT / "tricore_hf" / "pretrained" / "tricore-reader" / "README.md"
+READER_CARD = Path(pretrained_path(SHIPPED_READER), CARD_NAME)
 # Each writes the page of its name, if it has records.
 _PAGES = {"language": language, "time_to_loss": time_to_loss, "equal_state": equal_state, "hard_tasks": hard_tasks}
 _PAGES |= {"tracks": tracks_report, "recall": recall_report, "decoding": decoding_report, "reference": reference_report}

@@ -19,12 +19,13 @@ from tricore_hf.train.run import train
 TASKS = [f"qa{number}" for number in range(1, 6)]
 PLAIN_TASKS = [f"qa{number}" for number in range(1, 21)]
 READER = "reader"  # one model for all of TASKS
+SHIPPED_READER = "tricore-reader"
 _WITH_BASELINES, _WITH_ABLATIONS = ("qa1", "qa2"), "qa2"
 TUNED = "tuned"  # the arm of a task's own model, which starts from the shipped reader
 # The reader's 55 minutes and the tuning make an hour. Models that are compared from scratch get less.
 MINUTES = {TUNED: 5, "compared": 12, "trial": 3, "plain": 5}
 _TUNING: Row = {
-    "init_from": "tricore-reader",
+    "init_from": SHIPPED_READER,
     "train_tokenizer": None,
     "background_tokens": [0, 64, 256, 768, 1536],
     "learning_rate": 0.001,

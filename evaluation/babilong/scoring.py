@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from evaluation.babilong.definition import LENGTHS, READER, lengths_of, tasks_of
+from evaluation.babilong.definition import LENGTHS, READER, SHIPPED_READER, lengths_of, tasks_of
 from evaluation.comparison import Comparison
 from evaluation.records import Row, add_rows, provenance, read_rows
 from tricore_hf.data.babilong import BYTES_PER_TOKEN, Split, as_example, samples
@@ -69,7 +69,7 @@ class Scorer:
         count = _SMOKE_SAMPLES if run["smoke"] else wanted if run["setup"]["background"] else None
         rows = samples(self.babi, cell["task"], self.split, background, tokens, count, cell["samples"])
         examples = (Example.of(**as_example(x)) for x in rows)
-        shipped = Path(pretrained_path("tricore-reader"))
+        shipped = Path(pretrained_path(SHIPPED_READER))
         is_shipped = run["weights_digest"] == folder_digest(shipped)  # then its cells can be scored on any machine
         model, tokenizer = load_model(str(shipped if is_shipped else self.models / run["folder"]))
         while not cell.get("is_done"):

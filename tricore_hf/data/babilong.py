@@ -96,10 +96,8 @@ def training_samples(folder: str | Path, task: str, renamed: int = 0, seed: int 
     given, held_out = questions(folder, task, "train"), set(questions(folder, task, "validation"))
     yield from map(_sample, given)
     if task in _RENAMED_TASKS:
-        random, weights = (
-            np.random.default_rng(stream_seed(seed, task)),
-            np.array([len(x.facts) for x in given]) ** -0.5,
-        )
+        random = np.random.default_rng(stream_seed(seed, task))
+        weights = np.array([len(x.facts) for x in given]) ** -0.5
         chosen = [given[x] for x in random.choice(len(given), renamed, p=weights / weights.sum())]
         yield from (_sample(x) for x in _renamed(chosen, random) if x not in held_out)
 
