@@ -15,6 +15,7 @@ from tricore_hf.digest_tricore import folder_digest
 from tricore_hf.loading import load_model
 from tricore_hf.pretrained import pretrained_path
 from tricore_hf.train.example_evaluation import score_model
+from tricore_hf.train.scoring import long_rows_per_call
 
 BOOKS, OTHER = "books", "other"  # the kinds of background that are scored in
 OTHER_LENGTH = "128K"
@@ -72,8 +73,9 @@ class Scorer:
         shipped = Path(pretrained_path(SHIPPED_READER))
         is_shipped = run["weights_digest"] == folder_digest(shipped)  # then its cells can be scored on any machine
         model, tokenizer = load_model(str(shipped if is_shipped else self.models / run["folder"]))
+        per_store = max(long_rows_per_call(model), _TOKENS_PER_STORE // max(tokens, 1000))
         while not cell.get("is_done"):
-            if group := list(islice(examples, max(1, _TOKENS_PER_STORE // max(tokens, 1000)))):
+            if group := list(islice(examples, per_store)):
                 cell["correct"] += round(len(group) * score_model(model, tokenizer, group)["exact_match"])
                 cell["samples"] += len(group)
             cell |= {"is_done": not group} | provenance(model.device)

@@ -21,7 +21,9 @@ from tricore_hf.data.examples.encoding import CHAT_TEMPLATE, Encoder, ids_of
 from tricore_hf.data.examples.prompt_pieces import prompt_pieces
 from tricore_hf.data.examples.rows import Example, Turn
 from tricore_hf.data.tokenizers import byte_tokenizer
+from tricore_hf.loading import load_model
 from tricore_hf.loss_tricore import penalty_weights
+from tricore_hf.train.example_evaluation import score_model
 from tricore_hf.train.loop import Training
 from tricore_hf.train.presets import make_recipe
 from tricore_hf.train.record import read_record
@@ -233,6 +235,20 @@ def test_a_long_example_scores_as_it_does_in_one_call(architecture, rows, monkey
     monkeypatch.setattr("tricore_hf.train.sources.exact_match._LONG", 10)
     monkeypatch.setattr("tricore_hf.train.scoring._TOKENS_PER_CALL", {"cpu": 7, "cuda": 7})
     assert training.evaluate(final=True) == pytest.approx(expected, rel=1e-5)
+
+
+def test_long_examples_that_are_read_together_score_as_they_do_alone(trained, monkeypatch):
+    model, tokenizer = load_model(str(trained / "plain"))
+    texts = [f"{'Item 5 is red. ' * (20 + i)}Item 9 is {x}.\nColour?" for i, x in enumerate(COLOURS * 2)]
+    examples = [Example.of(text, f" {x}") for text, x in zip(texts, COLOURS + COLOURS[::-1], strict=True)]
+    expected, rows = score_model(model, tokenizer, examples, alone := io.StringIO()), []
+    monkeypatch.setattr("tricore_hf.train.sources.exact_match._LONG", 10)
+    monkeypatch.setattr("tricore_hf.data.examples.encoding._GROUP_LENGTH", 10)
+    monkeypatch.setattr("tricore_hf.train.scoring._TOKENS_PER_CALL", {"cpu": 40, "cuda": 40})
+    monkeypatch.setattr("tricore_hf.train.scoring._LONG_ROWS_PER_CALL", {"cpu": 3, "cuda": 3})
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
+    assert score_model(model, tokenizer, examples, together := io.StringIO()) == pytest.approx(expected, rel=1e-4)
+    assert (together.getvalue(), max(rows)) == (alone.getvalue(), 3)
 
 
 def test_generate_reads_a_file_or_standard_input_as_training_would(trained, tricore, tmp_path, monkeypatch):

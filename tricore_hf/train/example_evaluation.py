@@ -28,7 +28,7 @@ from tricore_hf.train.evaluation import check_scorable, record_and_recipe
 from tricore_hf.train.files import check_output, output_file
 from tricore_hf.train.recipe import Recipe
 from tricore_hf.train.record import Record
-from tricore_hf.train.scoring import predict
+from tricore_hf.train.scoring import long_rows_per_call, predict
 from tricore_hf.train.sources.base import Batch, Metrics
 from tricore_hf.train.sources.exact_match import completion_spans, score_examples
 from tricore_hf.train.sources.examples import ExampleSource
@@ -68,7 +68,7 @@ def score_model(
             predictions.write(json.dumps(row, ensure_ascii=False) + "\n")
 
     with tqdm(desc="scoring", total=count, unit=" examples", delay=3, leave=False, disable=None) as bar:
-        return score_examples(predict_if_fits, Encoder(tokenizer), examples, on_scored)
+        return score_examples(predict_if_fits, Encoder(tokenizer), examples, on_scored, long_rows_per_call(model))
 
 
 def _read(corpus: Corpus, columns: Columns, recipe: Recipe | None) -> Examples:

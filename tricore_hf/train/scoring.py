@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 _TOKENS_PER_CALL = {"cpu": 4096, "cuda": 65536}
 _LOGITS_PER_CALL = {"cpu": 2**25, "cuda": 2**27}
+_LONG_ROWS_PER_CALL = {"cpu": 1, "cuda": 16}
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 
@@ -30,6 +31,15 @@ def _continues_from_cache(model: PreTrainedModel) -> bool:
     only_attends = set(getattr(config, "layer_types", None) or ()) <= _ATTENTION_LAYERS
     has_mask = config._attn_implementation in AttentionMaskInterface()  # which aligns new tokens with cached ones
     return model.is_backend_compatible() and only_attends and has_mask
+
+
+def _kind(model: PreTrainedModel) -> str:
+    return "cuda" if model.device.type == "cuda" else "cpu"
+
+
+def long_rows_per_call(model: PreTrainedModel) -> int:
+    """A recurrence over one row leaves most of a GPU idle. Other models' memory would grow with more rows."""
+    return _LONG_ROWS_PER_CALL[_kind(model)] if model.config.model_type == "tricore" else 1
 
 
 def _logits_in_pieces(
@@ -64,10 +74,10 @@ def predict(model: nn.Module, accelerator: "Accelerator | None", batch: Batch) -
     plain: Any = accelerator.unwrap_model(model) if accelerator else model
     processes, process = (accelerator.num_processes, accelerator.process_index) if accelerator else (1, 0)
     count, length = batch["input_ids"].shape
-    kind, uses_cache = "cuda" if plain.device.type == "cuda" else "cpu", _continues_from_cache(plain)
+    kind, uses_cache = _kind(plain), _continues_from_cache(plain)
     most_logits = max(1, _LOGITS_PER_CALL[kind] // plain.config.get_text_config().vocab_size)
     tokens = min(_TOKENS_PER_CALL[kind], most_logits)
-    per_process = max(1, min(tokens // length, -(-count // processes)))
+    per_process = min(max(tokens // length, long_rows_per_call(plain)), -(-count // processes))
     results, was_training = [], model.training
     model.eval()
     for start in range(0, count, per_process * processes):
@@ -76,7 +86,7 @@ def predict(model: nn.Module, accelerator: "Accelerator | None", batch: Batch) -
         inputs = {name: x[rows].to(plain.device) for name, x in batch.items()}
         targets = inputs.pop("targets")
         losses, likeliest = torch.empty_like(targets, dtype=torch.float32), torch.empty_like(targets)
-        size, first = tokens if uses_cache else most_logits, length - targets.shape[1]
+        size, first = max(1, tokens // per_process) if uses_cache else most_logits, length - targets.shape[1]
         for columns, logits in _logits_in_pieces(model, inputs, size, uses_cache, first):
             loss = functional.cross_entropy(
                 logits.flatten(0, 1).float(), targets[:, columns].flatten(), reduction="none"

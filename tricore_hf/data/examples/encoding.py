@@ -31,7 +31,7 @@ CHAT_TEMPLATE = (
 # In tokenizer_config.json: {"is_chat": whether prompts are messages, "lead": the space that starts every completion}.
 _FORMAT_KEY = "tricore_examples"
 _ESCAPE = "\ufdd0\ufdd1"  # non-characters, which keep a special token's spelling in a message from being one
-_GROUP_EXAMPLES, _GROUP_LENGTH = 512, 2**20
+_GROUP_EXAMPLES, _GROUP_LENGTH, _LONGEST_GROUP = 512, 2**20, 2**28
 _PROBE = Example([Turn("a", False, "user"), Turn("b", True, "assistant")] * 2)
 Part = tuple[str | int, bool]  # text or a special token's id, and whether it must be predicted
 
@@ -177,13 +177,15 @@ class Encoder:
             flags.append((np.searchsorted(edges, places, "right") % 2 == 1) & (start >= 0) & (lasts >= start))
         return np.concatenate(flags)
 
-    def in_groups(self, examples: Iterable[Example]) -> Iterator[tuple[list[Example], list[np.ndarray]]]:
-        """Any number of examples with their tokens, as many at a time as is quick and small."""
+    def in_groups(
+        self, examples: Iterable[Example], least: int = 1
+    ) -> Iterator[tuple[list[Example], list[np.ndarray]]]:
+        """Any number of examples with their tokens, as many at a time as is quick and small, or `least` if they fit."""
         group, length = [], 0
         for example in examples:
             group.append(example)
             length += sum(len(x.text) for x in example.turns)
-            if len(group) == _GROUP_EXAMPLES or length >= _GROUP_LENGTH:
+            if len(group) == _GROUP_EXAMPLES or length >= (_LONGEST_GROUP if len(group) < least else _GROUP_LENGTH):
                 yield group, self.encode(group)
                 group, length = [], 0
         if group:

@@ -3,6 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import batched
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ from tricore_hf.loss_tricore import IGNORED_LABEL
 from tricore_hf.train.sources.base import Batch, Metrics, Predict
 from tricore_hf.train.sources.packing import padded_batch
 
-_LONG = 4096  # tokens, from which an example is read alone
+_LONG = 4096  # tokens, from which an example has no targets before its completions
 _SIZES_PER_DOUBLING = 3
 # Is given each example, its tokens, and whether each of its completions was matched.
 OnScored = Callable[[Example, np.ndarray, list[bool]], None]
@@ -24,30 +25,41 @@ def completion_spans(encoded: np.ndarray) -> list[slice]:
     return [slice(start, stop) for start, stop in edges.reshape(-1, 2).tolist()]
 
 
-def _batches(group: Sequence[np.ndarray]) -> Iterator[tuple[list[int], Batch]]:
-    """Examples of about one length go together. A long one has targets only from its first completion on."""
+def _long_batch(rows: Sequence[np.ndarray]) -> Batch:
+    """Padded on the right, with targets only from the first completion on."""
+    first = min(completion_spans(x)[0].start for x in rows) - 1
+    ids = np.zeros((len(rows), max(map(len, rows)) - 1), np.int32)
+    for row, encoded in zip(ids, rows, strict=True):
+        row[: len(encoded) - 1] = ids_of(encoded[:-1])
+    return {"input_ids": torch.from_numpy(ids), "targets": padded_batch([x[first:] for x in rows])["targets"]}
+
+
+def _batches(group: Sequence[np.ndarray], long_rows: int) -> Iterator[tuple[Sequence[int], Batch]]:
+    """Examples of about one length go together."""
     by_size = defaultdict(list)
     for place, encoded in enumerate(group):
-        if len(encoded) < _LONG:
-            by_size[int(_SIZES_PER_DOUBLING * math.log2(len(encoded)))].append(place)
-        else:
-            targets = padded_batch([encoded[completion_spans(encoded)[0].start - 1 :]])["targets"]
-            yield [place], {"input_ids": torch.from_numpy(ids_of(encoded[None, :-1])), "targets": targets}
-    yield from ((places, padded_batch([group[x] for x in places])) for places in by_size.values())
+        by_size[len(encoded) >= _LONG, int(_SIZES_PER_DOUBLING * math.log2(len(encoded)))].append(place)
+    for (is_long, _), alike in by_size.items():
+        for places in batched(alike, long_rows if is_long else len(alike)):
+            yield places, (_long_batch if is_long else padded_batch)([group[x] for x in places])
 
 
 def score_examples(
-    predict: Predict, encoder: Encoder, examples: Iterable[Example], on_scored: OnScored | None = None
+    predict: Predict,
+    encoder: Encoder,
+    examples: Iterable[Example],
+    on_scored: OnScored | None = None,
+    long_rows: int = 1,
 ) -> Metrics:
     """The share of the completions that are matched, the share of the commonest one, and the loss of their tokens.
 
     Greedy decoding writes a completion if each of its tokens, and the end after it, is the likeliest given those
-    before. So one pass decides it, and nothing is generated.
+    before. So one pass decides it, and nothing is generated. Long examples are read `long_rows` at a time.
     """
     answers, matched, nats, count = Counter[int](), 0, 0.0, 0
-    for group, encoded in encoder.in_groups(as_in_training(examples, encoder.tokenizer)):
+    for group, encoded in encoder.in_groups(as_in_training(examples, encoder.tokenizer), long_rows):
         verdicts: dict[int, list[bool]] = {}
-        for places, batch in _batches(encoded):
+        for places, batch in _batches(encoded, long_rows):
             losses, likeliest = predict(batch)
             is_target, unscored = batch["targets"] != IGNORED_LABEL, batch["input_ids"].shape[1] - losses.shape[1] + 1
             nats, count = nats + float(losses.double().sum()), count + int(is_target.sum())
