@@ -22,13 +22,14 @@ READER = "reader"  # one model for all of TASKS
 SHIPPED_READER = "tricore-reader"
 _WITH_BASELINES, _WITH_ABLATIONS = ("qa1", "qa2"), "qa2"
 TUNED = "tuned"  # the arm of a task's own model, which starts from the shipped reader
+FROM_SCRATCH = "qa2"  # but for this task, in which tuning does not cure the reader of following the wrong object
 # The reader's 55 minutes and the tuning make an hour. Models that are compared from scratch get less.
-MINUTES = {TUNED: 5, "compared": 12, "trial": 3, "plain": 5}
+MINUTES = {TUNED: 5, FROM_SCRATCH: 30, "compared": 12, "trial": 3, "plain": 5}
 _TUNING: Row = {
     "init_from": SHIPPED_READER,
     "train_tokenizer": None,
-    "background_tokens": [0, 64, 256, 768, 1536],
-    "learning_rate": 0.001,
+    "background_tokens": [64, 256, 256, 768, 768],
+    "learning_rate": 0.002,
     "keep_best": False,
     "evaluations": 0,
 }
@@ -65,6 +66,7 @@ ABLATIONS: dict[str, tuple[str, Row]] = {
         {"model": {"layer_decay_init": None, "fixed_decay_layers": None}},
     ),
     "no_lookalikes": ("Without lookalikes in the background", {"background_lookalikes": 0.0}),
+    "no_splices": ("Without splices among the lookalikes", {"background_splices": 0.0}),
     "no_hops": ("Without the extra hop", {"model": {"max_loops": 0}}),
     "two_hops": ("With two extra hops", {"model": {"max_loops": 2}}),
 }
@@ -106,11 +108,12 @@ def arms(task: str, examples: str, background: str | None) -> dict[str, Arm]:
 
     arm = partial(Arm, probe=train_and_keep)
     if background is None:
-        plain = recipe(background_tokens=None, background_penalty=1.0, minutes=MINUTES["plain"])
+        plain = recipe(background_tokens=None, background_penalty=1.0, background_splices=0.0, minutes=MINUTES["plain"])
         return {"tricore": arm("TriCore", plain, priority=3)}
     if task == READER:
-        return {"tricore": arm("TriCore", recipe())}
-    found = {TUNED: arm("TriCore", recipe(**_TUNING, minutes=MINUTES[TUNED]))}
+        return {"tricore": arm("TriCore", recipe(background_splices=0.0))}
+    own = recipe(minutes=MINUTES[task]) if task == FROM_SCRATCH else recipe(**_TUNING, minutes=MINUTES[TUNED])
+    found = {TUNED: arm("TriCore", own)}
     ours = recipe(minutes=MINUTES["compared"])
     if task in _WITH_BASELINES:
         found["tricore"] = arm("TriCore", ours, SEEDS[: 3 if task == _WITH_ABLATIONS else 1], priority=1)

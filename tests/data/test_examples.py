@@ -12,7 +12,7 @@ from tests.train.example_rows import PROSE, as_chat, echo_rows, write_rows
 from tricore_hf.data.corpus.documents import Corpus
 from tricore_hf.data.corpus.options import TextOptions
 from tricore_hf.data.corpus.vocabulary import learn_from_snippets
-from tricore_hf.data.examples.background import Background, Mixer, bury, find_lookalikes, sentences_of
+from tricore_hf.data.examples.background import Background, Mixer, bury, find_endings, find_lookalikes, sentences_of
 from tricore_hf.data.examples.encoding import CHAT_TEMPLATE, Encoder, ids_of, prepare_tokenizer
 from tricore_hf.data.examples.options import Columns, ExampleOptions
 from tricore_hf.data.examples.rows import Example, Turn
@@ -182,6 +182,16 @@ def test_facts_keep_their_order_and_go_to_every_boundary_alike():
     assert all([x for x in text if x.isupper()] == ["A.", "B."] for text in texts)
     places = [sum(x.islower() for x in text[: text.index(fact)]) for text in texts for fact in ("A.", "B.")]
     assert np.bincount(places) == pytest.approx([500] * 4, abs=70)
+
+
+def test_a_splice_starts_as_background_and_ends_as_an_example_does(background):
+    prompt = "Ann won a cup. Bob lost.\nWho won?"
+    assert (endings := find_endings([prompt])) == [" a cup. ", " cup. ", " lost. ", " won a cup. ", " won? "]
+    mixer = Mixer(background, [["Then Ann passed by. "]], 1.0, endings, 1.0)
+    mixed, buried = mixer.mix(Example.of(prompt, " Ann"), 3000, np.random.default_rng(0))
+    added = "".join(buried.text[a:b] for a, b in buried.background.reshape(-1, 2))
+    assert set(re.findall(r"Then Ann(?: passed(?: by\.)?)?( .*?[.?] )", added)) == set(endings)
+    assert re.findall(r"(?<!Then )(?:Ann won a cup|Bob lost)", mixed.turns[0].text) == ["Ann won a cup", "Bob lost"]
 
 
 @pytest.mark.parametrize("prompt", ["Ann won. Bob won.\nWho?", "Ann won\nBob won\nWho?", "Ann won. Bob won. Who?"])

@@ -20,6 +20,7 @@ _LONGEST_SENTENCE = 1024  # bytes; text without full stops is cut into such stre
 _SEARCHED_BYTES, _BLOCK = 2**25, 2**16  # how much background is searched for lookalikes, and in what stretches
 _TYPICAL = 10  # times as frequent in the examples as in the background
 _PER_WORD = 500  # lookalikes
+_SPLICED_WORDS = (2, 12)  # the range of the words of a lookalike that a splice starts with
 
 
 def sentences_of(text: str) -> list[str]:
@@ -113,6 +114,12 @@ def find_lookalikes(background: Background, texts: Iterable[str]) -> list[list[s
     return [x for x in found.values() if x]
 
 
+def find_endings(texts: Iterable[str]) -> list[str]:
+    """The ends of the texts' sentences, from each word but the first."""
+    sentences = {x.strip() for text in texts for line in text.splitlines() for x in sentences_of(line)}
+    return sorted({x[gap.start() :] + " " for x in sentences for gap in re.finditer(r" \S", x[:_LONGEST_SENTENCE])})
+
+
 class Buried(NamedTuple):
     text: str
     background: np.ndarray  # where each stretch of background starts and stops in it, in turn
@@ -136,17 +143,31 @@ def bury(facts: Sequence[str], sentences: Sequence[str], random: np.random.Gener
     return Buried(text, np.cumsum([0, *map(len, parts)]).clip(max=len(text)))
 
 
+def _one_of[T](choices: Sequence[T], random: np.random.Generator) -> T:
+    return choices[int(random.integers(len(choices)))]
+
+
+@dataclass(frozen=True)
 class Mixer:
     """Adds background to examples. A prompt's last line is its question, or else its last sentence, and stays last."""
 
-    def __init__(self, background: Background, lookalikes: Sequence[Sequence[str]] = (), share: float = 0.0) -> None:
-        self.background, self.lookalikes, self.share = background, lookalikes, share if lookalikes else 0.0
+    background: Background
+    lookalikes: Sequence[Sequence[str]] = ()
+    share: float = 0.0
+    endings: Sequence[str] = ()
+    spliced_share: float = 0.0
+
+    def _lookalike(self, random: np.random.Generator) -> str:
+        """A corpus has too few near misses to teach all that is not a fact. Splices make as many as are needed."""
+        sentence = _one_of(_one_of(self.lookalikes, random), random)
+        if self.endings and random.random() < self.spliced_share:
+            return " ".join(sentence.split()[: int(random.integers(*_SPLICED_WORDS))]) + _one_of(self.endings, random)
+        return sentence
 
     def _sentences(self, size: int, random: np.random.Generator) -> list[str]:
-        alike, room = list[str](), self.share * size
+        alike, room = list[str](), self.share * size if self.lookalikes else 0
         while room > 0:
-            choices = self.lookalikes[int(random.integers(len(self.lookalikes)))]
-            sentence = choices[int(random.integers(len(choices)))]
+            sentence = self._lookalike(random)
             if (room := room - len(sentence)) > -len(sentence) / 2 and len(sentence) <= size:
                 alike.append(sentence)
                 size -= len(sentence)

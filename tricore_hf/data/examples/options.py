@@ -33,6 +33,7 @@ class ExampleOptions:
         background_tokens: The most background that an example gets, in each of the equal stages of the run. By default
             [0, 0, 64, 256, 1024].
         background_lookalikes: The share of the background that is sentences with words typical of the examples.
+        background_splices: The share of those that instead start as background and end as an example's sentence does.
         background_penalty: How many times `--model.write_penalty` a write costs at a token of the background.
     """
 
@@ -44,6 +45,7 @@ class ExampleOptions:
     background: str | None = None
     background_tokens: list[int] | None = None
     background_lookalikes: float = 0.5
+    background_splices: float = 0.0
     background_penalty: float = 1.0
 
     @property
@@ -62,5 +64,6 @@ class ExampleOptions:
         self.columns.check()
         if (stages := self.background_tokens) is not None and not (stages and min(stages) >= 0 < max(stages)):
             raise ValueError(f"--background_tokens must list lengths of at least 0, and not only 0, got {stages}.")
-        if not 0 <= self.background_lookalikes <= 1:
-            raise ValueError(f"--background_lookalikes must be from 0 to 1, got {self.background_lookalikes}.")
+        for name in ("background_lookalikes", "background_splices"):
+            if not 0 <= getattr(self, name) <= 1:
+                raise ValueError(f"--{name} must be from 0 to 1, got {getattr(self, name)}.")

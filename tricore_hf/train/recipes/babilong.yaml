@@ -1,5 +1,5 @@
-# The recipe of tricore-reader: recall that lasts through long documents, for one CPU core.
-# Give it --examples and --background.
+# Recall that lasts through long documents, for one CPU core. Give it --examples and --background.
+# tricore-reader was trained with it, and with --background_splices 0.
 train_tokenizer: 4096
 model:
   num_hidden_layers: 4
@@ -7,6 +7,7 @@ model:
   write_penalty: 0.02
   fixed_decay_layers: [0]
 background_tokens: [0, 0, 0, 0, 0, 64, 64, 256, 256, 768, 768, 1536]
+background_splices: 0.5
 background_penalty: 1000
 context: 2048
 batch_size: 3

@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerFast
 
 from tricore_hf.data.corpus.documents import Corpus
 from tricore_hf.data.corpus.vocabulary import learn_from_snippets
-from tricore_hf.data.examples.background import Background, Buried, Mixer, find_lookalikes
+from tricore_hf.data.examples.background import Background, Buried, Mixer, find_endings, find_lookalikes
 from tricore_hf.data.examples.encoding import Encoder, prepare_tokenizer
 from tricore_hf.data.examples.rows import Example
 from tricore_hf.data.examples.splits import Split, split_examples
@@ -139,8 +139,9 @@ class ExampleSource(Source):
 
     def _prepare_mixers(self, training: Background, held_out: Background, prose: list[str]) -> None:
         share, texts = self.recipe.background_lookalikes, list(self._sample())
+        endings = find_endings(texts) if (spliced := self.recipe.background_splices) else ()
         self._mixer, self._held_out_mixer = (
-            Mixer(x, find_lookalikes(x, texts) if share else (), share) for x in (training, held_out)
+            Mixer(x, find_lookalikes(x, texts) if share else (), share, endings, spliced) for x in (training, held_out)
         )
         some = [x[:4096] for x in prose]
         self._bytes_per_token = len("".join(some).encode()) / sum(len(x) for x in self.encoder.prompt(some))
