@@ -186,11 +186,13 @@ def test_facts_keep_their_order_and_go_to_every_boundary_alike():
 
 def test_a_splice_starts_as_background_and_ends_as_an_example_does(background):
     prompt = "Ann won a cup. Bob lost.\nWho won?"
-    assert (endings := find_endings([prompt])) == [" a cup. ", " cup. ", " lost. ", " won a cup. ", " won? "]
+    endings = find_endings([prompt])
+    assert endings == [" a cup. ", " cup. ", " lost. ", " won a cup. ", " won? "]
     mixer = Mixer(background, [["Then Ann passed by. "]], 1.0, endings, 1.0)
-    mixed, buried = mixer.mix(Example.of(prompt, " Ann"), 3000, np.random.default_rng(0))
-    added = "".join(buried.text[a:b] for a, b in buried.background.reshape(-1, 2))
-    assert set(re.findall(r"Then Ann(?: passed(?: by\.)?)?( .*?[.?] )", added)) == set(endings)
+    mixed, _ = mixer.mix(Example.of(prompt, " Ann"), 3000, np.random.default_rng(0))
+    spliced = re.findall(r"(Then Ann(?: passed(?: by\.)?+)?+)( .*?[.?] )", mixed.turns[0].text)
+    assert {start for start, _ in spliced} == {"Then Ann", "Then Ann passed", "Then Ann passed by."}
+    assert {end for _, end in spliced} == set(endings)
     assert re.findall(r"(?<!Then )(?:Ann won a cup|Bob lost)", mixed.turns[0].text) == ["Ann won a cup", "Bob lost"]
 
 
