@@ -22,7 +22,7 @@ READER = "reader"  # one model for all of TASKS
 SHIPPED_READER = "tricore-reader"
 _WITH_BASELINES, _WITH_ABLATIONS = ("qa1", "qa2"), "qa2"
 TUNED = "tuned"  # the arm of a task's own model, which starts from the shipped reader
-FROM_SCRATCH = "qa2"  # but for this task, in which tuning does not cure the reader of following the wrong object
+FROM_SCRATCH = "qa2"  # but for this task, on which the tuned reader did worse in validation
 # The reader's 55 minutes and the tuning make an hour. Models that are compared from scratch get less.
 MINUTES = {TUNED: 5, FROM_SCRATCH: 30, "compared": 12, "trial": 3, "plain": 5}
 _TUNING: Row = {

@@ -79,7 +79,7 @@ def test_the_guide_runs_with_fewer_steps_and_samples(capsys):
 
 def test_every_arm_is_within_the_budget():
     found = {task: arms(task, "examples", "books") for task in (*TASKS, READER)}
-    assert [len(x) for x in found.values()] == [5, 12, 1, 1, 1, 1]
+    assert [len(x) for x in found.values()] == [5, 13, 1, 1, 1, 1]
     sizes = [count_parameters(x.recipe.model, 2048, 4096) for x in found["qa2"].values()]
     assert max(sizes) < 1.5 * min(sizes) < 2_000_000
 
