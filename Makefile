@@ -2,6 +2,8 @@
 PYTHON ?= $(or $(shell command -v python$$(cat .python-version)),python3)
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --no-compile
+# Only what is imported gets compiled, once. Many images forbid that, and each new process would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
 OLD_TRANSFORMERS := .venv/transformers-5.17
 PINNED_VERSION := $(shell sed -n "s/^transformers==//p" constraints.txt)
 COMMON_TESTS := $(addprefix .venv/sources/transformers-,5.17.0 $(PINNED_VERSION))
