@@ -109,8 +109,8 @@ class Findings:
 
     def plain(self) -> str:
         runs = {x.setup["task"]: x.rows[0] for x in self.comparisons if not x.setup["background"]}
-        rows = [[x, with_interval(self.scores.cell(runs[x], x, "0K"))] for x in PLAIN_TASKS if x in runs]
-        return _table(["Task", "Correct"], rows)
+        cells = {x: with_interval(self.scores.cell(runs[x], x, "0K")) for x in PLAIN_TASKS if x in runs}
+        return _table(["Task", "Steps", "Correct"], [[x, f"{runs[x]['steps']:,}", cell] for x, cell in cells.items()])
 
 
 def reader_card(records: Path) -> str:
